@@ -89,8 +89,10 @@ NIBBLE_API int nibble_unpack(const Launch*, const Matrix*, void* dense);
 NIBBLE_API int nibble_finish(const Launch*, const void* product, const Output*);
 NIBBLE_API int nibble_gather(const Launch*, const void* x, int tokens, int inputs,
                              const int32_t* order, int columns, void* out, int out_width);
+// With an order, out[token, j] is column order[j] of the result.
 NIBBLE_API int nibble_rms_norm(const Launch*, const void* x, const float* weight,
-                               const void* addend, void* out, int tokens, int width, float eps);
+                               const void* addend, const int32_t* order, void* out, int tokens,
+                               int width, float eps);
 NIBBLE_API int nibble_store_kv(const Launch*, const Attention*, int tokens);
 NIBBLE_API int nibble_attend_decode(const Launch*, const Attention*, int tokens, int stores,
                                     int usual_splits, int max_splits, const Workspace*);

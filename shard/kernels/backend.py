@@ -79,9 +79,18 @@ class Backend(Protocol):
         """Return `x @ W.T` in float32."""
 
     def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, *, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        *,
+        addend: Tensor | None = None,
+        order: Tensor | None = None,
     ) -> Tensor:
-        """Return `x / rms(x) * weight + addend`, for a float32 weight [width]."""
+        """Return `x / rms(x) * weight + addend`, for a float32 weight [width].
+
+        With an `order` [width] int32, column j of the result is column `order[j]` of that.
+        """
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, batch: Batch) -> Tensor:
         """Norm and rotate the heads, store keys and values in the pool, and attend causally.

@@ -21,7 +21,7 @@ from shard.kernels.weights import QuantizedWeight, Weight
 from shard.layers.embedding import Embedding, OutputHead
 from shard.layers.group import Group
 from shard.layers.placement import Layer, Placement
-from shard.layers.projection import Part, Projection
+from shard.layers.projection import Part, Projection, reordered
 from shard.layers.split import length, share, shares
 
 _ALIGNMENT = 32  # kernels like rows and columns in multiples of this
@@ -219,8 +219,8 @@ class Loader:
             Part(
                 source.name,
                 source.shape,
-                _reordered(source.row_span, row_order),
-                _reordered(source.column_span, column_order),
+                reordered(source.row_span, row_order),
+                reordered(source.column_span, column_order),
                 slice(index, ends[-1], 2) if gate else slice(end - length(source.row_span), end),
             )
             for index, (source, end) in enumerate(zip(sources, ends, strict=True))
@@ -246,7 +246,3 @@ class Loader:
                 joined = bias.new_zeros(outputs) if joined is None else joined
                 joined[part.outputs] = bias if order is None else bias[order]
         return joined
-
-
-def _reordered(span: slice, order: Tensor | None) -> slice | Tensor:
-    return span if order is None else order.cpu() + span.start

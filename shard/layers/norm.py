@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shard.kernels.backend import Backend
+from shard.layers.projection import Projection
 
 
 @dataclass(eq=False)
@@ -13,9 +14,14 @@ class RMSNorm:
     backend: Backend
     weight: Tensor
     eps: float
+    order: Tensor | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.backend.rms_norm(x, self.weight, self.eps, addend=residual)
+        return self.backend.rms_norm(x, self.weight, self.eps, addend=residual, order=self.order)
+
+    def feeds_only(self, projection: Projection) -> None:
+        """Write results in the order that an act-order matrix wants, which saves it a gather."""
+        self.order = projection.take_input_order()
 
 
 @dataclass(eq=False)

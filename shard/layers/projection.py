@@ -1,14 +1,15 @@
 """A linear layer: one or more of the checkpoint's matrices, applied to the same input."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from shard.kernels.backend import Backend, Gate
 from shard.kernels.batch import Batch
 from shard.kernels.reference import apply_gate
-from shard.kernels.weights import Weight
+from shard.kernels.weights import PackedWeight, Weight
 from shard.layers.group import Group
 
 Correction = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -53,6 +54,18 @@ class Projection:
             y = self._part_by_part(x, addend)
         return y if group is None else group.all_reduce(y)
 
+    def take_input_order(self) -> Tensor | None:
+        """If the matrix permutes its inputs, leave that to the caller, and return the order."""
+        weight, *others = self.weights
+        if others or not isinstance(weight, PackedWeight):
+            return None
+        order = weight.input_order
+        if order is None or len(order) != self.inputs:  # uneven groups name some inputs twice
+            return None
+        self.weights = (replace(weight, input_order=None),)
+        self.parts = tuple(replace(p, columns=reordered(p.columns, order)) for p in self.parts)
+        return order
+
     def _part_by_part(self, x: Tensor, addend: Tensor | None) -> Tensor:
         y = x.new_empty((len(x), self.outputs))
         for part, weight in zip(self.parts, self.weights, strict=True):
@@ -62,3 +75,12 @@ class Projection:
         if addend is not None:
             y += addend
         return y if self.gate is None else apply_gate(y, self.gate).to(x.dtype)
+
+
+def reordered(span: slice | Tensor, order: Tensor | None) -> slice | Tensor:
+    """Some rows or columns of a `Part`, in another order."""
+    if order is None:
+        return span
+    # A dry run of the loader has orders without values.
+    places = torch.arange(len(order)) if order.is_meta else order.cpu().long()
+    return places + span.start if isinstance(span, slice) else span[places]

@@ -20,6 +20,10 @@ class GemmaLayer:
     mlp: MLP
     after_mlp: RMSNorm
 
+    def __post_init__(self) -> None:
+        self.before_attention.feeds_only(self.attention.qkv)
+        self.before_mlp.feeds_only(self.mlp.up)
+
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         attended = self.attention(self.before_attention(hidden), batch)
         hidden = self.after_attention(attended, residual=hidden)

@@ -26,6 +26,10 @@ class LlamaLayer:
     mlp_norm: RMSNorm
     mlp: MLP
 
+    def __post_init__(self) -> None:
+        self.attention_norm.feeds_only(self.attention.qkv)
+        self.mlp_norm.feeds_only(self.mlp.up)
+
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden)
         return self.mlp(self.mlp_norm(hidden), batch, residual=hidden)

@@ -12,7 +12,7 @@ def norm(x, weight):
     return x.double() * (x.double().square().mean(1, True) + 1e-5).rsqrt() * weight
 
 
-@pytest.mark.parametrize("width", [8, 576, 1001, 4096, 8200])
+@pytest.mark.parametrize("width", [8, 576, 1001, 4096, 8200, 30_000])
 def test_widths(cuda, width):
     torch.manual_seed(0)
     x = exact.with_outliers(5, width, cuda.dtype, cuda.device) * 100  # its squares overflow float16
@@ -21,6 +21,8 @@ def test_widths(cuda, width):
     exact.assert_rounded(cuda.rms_norm(x, weight, 1e-5), norm(x, weight), cuda.dtype, 1)
     found = cuda.rms_norm(x, weight, 1e-5, addend=addend)
     exact.assert_rounded(found, norm(x, weight) + addend, cuda.dtype, 1)
+    order = torch.randperm(width, device=cuda.device).int()
+    assert torch.equal(cuda.rms_norm(x, weight, 1e-5, addend=addend, order=order), found[:, order])
 
 
 def test_offsets_past_2_to_the_31(cuda):

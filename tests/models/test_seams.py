@@ -39,6 +39,13 @@ def test_a_layer_is_seven_backend_calls_and_nothing_else(folder):
     ]
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_only_the_output_projection_of_an_act_order_model_gathers_its_inputs(tmp_path, family):
+    model = load(make_toy(tmp_path, family, Packing(shuffle=1)).folder)
+    gathering = [p for p in model.projections if p.weights[0].input_order is not None]
+    assert {p.parts[0].name.rpartition(".")[2] for p in gathering} == {"o_proj"}
+
+
 def attach(model, deltas):
     """Give each projection the correction that adds `deltas[name]` to its matrices."""
     for projection in model.projections:

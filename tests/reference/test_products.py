@@ -139,5 +139,7 @@ def test_rms_norm_follows_its_formula(dtype):
     torch.manual_seed(0)
     x, addend, weight = torch.randn(3, 50).to(dtype), torch.randn(3, 50).to(dtype), torch.randn(50)
     expected = x / (x.double().square().mean(1, keepdim=True) + 0.1).sqrt() * weight + addend
-    y = TorchBackend("cpu", dtype).rms_norm(x, weight, 0.1, addend=addend)
-    assert_close(y, expected, dtype)
+    backend, order = TorchBackend("cpu", dtype), torch.randperm(50).int()
+    assert_close(backend.rms_norm(x, weight, 0.1, addend=addend), expected, dtype)
+    y = backend.rms_norm(x, weight, 0.1, addend=addend, order=order)
+    assert_close(y, expected[:, order], dtype)

@@ -46,13 +46,19 @@ class CudaBackend:
         return multiply(self.card, x, weight, Ending.KEEP_FLOAT32)
 
     def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, *, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        *,
+        addend: Tensor | None = None,
+        order: Tensor | None = None,
     ) -> Tensor:
         x, weight = aligned(x), aligned(weight)
-        addend = None if addend is None else aligned(addend)
+        addend, order = (None if each is None else aligned(each) for each in (addend, order))
         out = torch.empty_like(x)
         if len(x):
-            pointers = (address(tensor) for tensor in (x, weight, addend, out))
+            pointers = (address(tensor) for tensor in (x, weight, addend, order, out))
             self.card.launch("rms_norm", *pointers, *x.shape, eps)
         return out
 

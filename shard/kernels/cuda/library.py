@@ -67,7 +67,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "unpack": (Matrix, c_void_p),
     "finish": (c_void_p, Output),
     "gather": (c_void_p, c_int, c_int, c_void_p, c_int, c_void_p, c_int),
-    "rms_norm": (c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_int, c_float),
+    "rms_norm": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_int, c_float),
     "store_kv": (Attention, c_int),
     "attend_decode": (Attention, c_int, c_int, c_int, c_int, Workspace),
     "attend_chunks_wgmma": (Attention, c_void_p, c_int, c_int, c_int),

@@ -62,12 +62,18 @@ class TorchBackend:
         return matrices.product(x, weight).float()
 
     def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, *, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        *,
+        addend: Tensor | None = None,
+        order: Tensor | None = None,
     ) -> Tensor:
         y = torch.rms_norm(x.float(), weight.shape, weight, eps)
         if addend is not None:
             y.add_(addend)
-        return y.to(self.dtype)
+        return (y if order is None else y.index_select(1, order)).to(self.dtype)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, batch: Batch) -> Tensor:
         return attention.attend(qkv, spec, batch, self._layout(spec, batch))
