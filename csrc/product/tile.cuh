@@ -41,30 +41,46 @@ DEVICE void copy_tile_async(uint8_t* to, const Matrix& matrix, int channel_tile,
     copy_async(to + at, tile + at);
 }
 
-// Writing a nibble into the mantissa of a power of two converts it with one instruction, to
-// `offset + nibble * 16^plane`. The offset cancels exactly against that of the zero point.
+// Two instructions turn a pair of nibbles into `(nibble - zero) * 16^plane / kDivisor`, exactly.
+// The odd channel's nibble is converted where it is, four bits up, which saves a shift.
 template <class T>
-struct Conversion {
-  int shift;  // of the nibble within its 16 bits
-  uint32_t offset;
+struct Conversion;
 
-  // float16's ten bits of mantissa have room for the odd channel's nibble where it already is.
-  DEVICE Conversion(int channel, int plane)
-      : shift(kIsHalf<T> ? 4 * channel : 0),
-        offset(kIsHalf<T> ? 0x64006400 + 0x10001000 * (plane - channel)
-                          : 0x43004300 + 0x02000200 * plane) {}
+// The nibble goes into the mantissa of a power of two, which cancels against the zero point's.
+template <>
+struct Conversion<half> {
+  static constexpr float kDivisor = 1;
+  int channel, plane;
 
-  DEVICE Pair<T> twice(uint32_t nibble) const {
-    return bit_cast<Pair<T>>(offset + nibble * (0x00010001 << shift));
+  DEVICE uint32_t offset() const { return 0x64006400 + 0x10001000 * (plane - channel); }
+
+  DEVICE half2 zero_term(uint32_t zero) const {
+    return bit_cast<half2>(offset() + zero * (0x00010001 << 4 * channel));
   }
 
-  // Nibbles `index` and `index + 4` of a word.
-  DEVICE Pair<T> pair(uint32_t word, int index) const {
-    word >>= 4 * index - shift;
+  DEVICE half2 operator()(uint32_t word, half2 zero_term) const {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;"  // word & mask | offset
         : "+r"(word)
-        : "r"(0x000f000f << shift), "r"(offset));
-    return bit_cast<Pair<T>>(word);
+        : "r"(0x000f000f << 4 * channel), "r"(offset()));
+    return __hsub2(bit_cast<half2>(word), zero_term);
+  }
+};
+
+// This mantissa is too short for that. But a byte, read as a bfloat16, is itself times 2^-133.
+template <>
+struct Conversion<bfloat16> {
+  using Two = Pair<bfloat16>;
+  static constexpr float kDivisor = 1024;  // no factor that bfloat16 can hold makes up for 2^-133
+  int channel, plane;
+
+  DEVICE Two factor() const { return bit_cast<Two>(0x7d007d00 + 0x02000200 * (plane - channel)); }
+
+  DEVICE Two zero_term(uint32_t zero) const {
+    return __hmul2(bit_cast<Two>(zero * (0x00010001 << 4 * channel)), __hneg2(factor()));
+  }
+
+  DEVICE Two operator()(uint32_t word, Two zero_term) const {
+    return __hfma2(bit_cast<Two>(word & 0x000f000f << 4 * channel), factor(), zero_term);
   }
 };
 
@@ -75,7 +91,9 @@ struct Group {
   Pair<T> scales[2];
   Pair<T> scale_rests[2];  // what bfloat16 cannot hold of a float16 scale
 
-  DEVICE static float scale_of(uint32_t word) { return __uint_as_float(word & ~0xffu); }
+  DEVICE static float scale_of(uint32_t word) {
+    return __uint_as_float(word & ~0xffu) * Conversion<T>::kDivisor;
+  }
 
   DEVICE void set(uint2 words) {
 #pragma unroll
@@ -83,7 +101,7 @@ struct Group {
       const uint32_t word = channel ? words.y : words.x;
 #pragma unroll
       for (int plane = 0; plane < kPlanes; ++plane) {
-        zeros[channel][plane] = Conversion<T>(channel, plane).twice(word >> 4 * plane & 15);
+        zeros[channel][plane] = Conversion<T>{channel, plane}.zero_term(word >> 4 * plane & 15);
       }
       const float scale = scale_of(word);
       const uint32_t rounded = narrow<T>(scale, scale);
@@ -130,7 +148,7 @@ struct Strip {
     return loaded;
   }
 
-  // A fragment as `value - zero`, which is exact, or with kScaled as the weights themselves.
+  // A fragment as the weights themselves, or without kScaled as what scale_of() multiplies.
   template <bool kScaled = true>
   DEVICE static void unpack(uint32_t (&a)[4], const Half& half, int fragment,
                             const Group<T, kPlanes>& group) {
@@ -138,9 +156,8 @@ struct Strip {
     for (int index = 0; index < 4; ++index) {
       const int channel = index % 2;
       const auto part = [&](int plane) {
-        const uint32_t word = half.planes[plane].at[fragment];
-        return __hsub2(Conversion<T>(channel, plane).pair(word, index),
-                       group.zeros[channel][plane]);
+        const uint32_t word = half.planes[plane].at[fragment] >> 8 * (index / 2);
+        return Conversion<T>{channel, plane}(word, group.zeros[channel][plane]);
       };
       Pair<T> value = part(0);
       if constexpr (kPlanes == 2) value = __hadd2(value, part(1));
