@@ -63,7 +63,8 @@ class Projection:
         if order is None or len(order) != self.inputs:  # uneven groups name some inputs twice
             return None
         self.weights = (replace(weight, input_order=None),)
-        self.parts = tuple(replace(p, columns=reordered(p.columns, order)) for p in self.parts)
+        columns = reordered(self.parts[0].columns, order)
+        self.parts = tuple(replace(part, columns=columns) for part in self.parts)
         return order
 
     def _part_by_part(self, x: Tensor, addend: Tensor | None) -> Tensor:
@@ -82,5 +83,5 @@ def reordered(span: slice | Tensor, order: Tensor | None) -> slice | Tensor:
     if order is None:
         return span
     # A dry run of the loader has orders without values.
-    places = torch.arange(len(order)) if order.is_meta else order.cpu().long()
+    places = torch.arange(len(order)) if order.is_meta else order.cpu()
     return places + span.start if isinstance(span, slice) else span[places]

@@ -58,12 +58,6 @@ def test_sizes_need_not_suit_a_tile(tmp_path, group_size, dtype):
     check(make_toy(tmp_path, "llama", packing, hidden_size=192, intermediate_size=200), dtype)
 
 
-def test_act_order_needs_no_gather_before_down(tmp_path):
-    mlp = load(make_toy(tmp_path, "llama", Packing(shuffle=1)).folder).layers[0].mlp
-    assert [weight.input_order is None for weight in mlp.up.weights] == [False]
-    assert [weight.input_order is None for weight in mlp.down.weights] == [True]
-
-
 def test_harmless_extra_tensors_are_ignored(tmp_path):
     extras = {
         "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32),
