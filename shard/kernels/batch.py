@@ -1,6 +1,6 @@
 """The tokens of one forward pass, and where their keys and values live."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -29,8 +29,17 @@ class Batch:
     # Whether a decoding token may attend to another token of this batch, as a draft does.
     has_drafts: bool = False
     # [chunks + 1] int32, or None without chunks. Chunk i is the tokens from `chunk_bounds[i]` up to
-    # `chunk_bounds[i + 1]`: consecutive positions of one request.
+    # `chunk_bounds[i + 1]`: consecutive positions of one request, or none. Any tokens after the
+    # last chunk are padding.
     chunk_bounds: Tensor | None = None
-    longest_chunk: int = 0
+    longest_chunk: int = 0  # or more
     # [T] int32: each token's place in the adapter pool, or -1. None when no token has an adapter.
     adapter_slots: Tensor | None = None
+
+    def narrow(self, hidden: Tensor, tokens: Tensor | None) -> tuple[Tensor, "Batch"]:
+        """Keep only some tokens, or all for None. The new batch serves anything but attention."""
+        if tokens is None:
+            return hidden, self
+        slots = self.adapter_slots
+        slots = None if slots is None else slots.index_select(0, tokens)
+        return hidden.index_select(0, tokens), replace(self, adapter_slots=slots)

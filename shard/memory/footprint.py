@@ -18,6 +18,9 @@ CUDA_RUNTIME = 1 * GIB
 NCCL_RUNTIME = 512 * MIB
 """The same for NCCL's kernels and buffers, in a group of several ranks."""
 
+GRAPHED_PROMPT_TOKENS = 640
+"""The most tokens in a graph with prompt chunks. The device hides the launches of a longer pass."""
+
 _FP8_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _CUDA_WORKSPACE = 48 * MIB
 _CUBLAS_WORKSPACE = 3 * 32 * MIB  # for the loading thread, for steps, and for graphs
@@ -95,9 +98,10 @@ class Footprint:
         logits = step.samples * vocabulary * 4 * (3 if settings.world_size > 1 else 1)
         graphs = 0
         if settings.cuda_graphs and not self.target.plain_kernels:
-            # They keep a pool of their own, which eager steps cannot borrow. Sampling in it takes
+            # They keep pools of their own, which eager steps cannot borrow. Sampling there takes
             # one copy of the logits, and each graph keeps its hidden states.
-            graphs = 2 * (self._activations(settings, step.samples) + logits) + _GRAPH_SLACK
+            graphs = 2 * (self._activations(settings, step.samples) + logits) + 2 * _GRAPH_SLACK
+            graphs += self._activations(settings, min(step.tokens, GRAPHED_PROMPT_TOKENS))
         return {
             Purpose.WORKSPACE: self._workspace(positions),
             Purpose.ACTIVATIONS: self._activations(settings, step.tokens),

@@ -71,8 +71,11 @@ class Model(ABC):
         """Read the weights."""
 
     @abstractmethod
-    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        """Return the final hidden states [T, hidden size] for `token_ids` [T]."""
+    def forward(self, token_ids: Tensor, batch: Batch, outputs: Tensor | None = None) -> Tensor:
+        """Return the final hidden states [T, hidden size] for `token_ids` [T].
+
+        With `outputs` [S] int32, return only those of its rows.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return [S, vocabulary] float32 for some rows [S, hidden size] of `forward`'s result."""

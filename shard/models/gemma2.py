@@ -24,9 +24,10 @@ class GemmaLayer:
         self.before_attention.feeds_only(self.attention.qkv)
         self.before_mlp.feeds_only(self.mlp.up)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: Batch, outputs: Tensor | None = None) -> Tensor:
         attended = self.attention(self.before_attention(hidden), batch)
         hidden = self.after_attention(attended, residual=hidden)
+        hidden, batch = batch.narrow(hidden, outputs)
         return self.after_mlp(self.mlp(self.before_mlp(hidden), batch), residual=hidden)
 
 

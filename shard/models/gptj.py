@@ -40,11 +40,11 @@ class _Gelu:
 
 
 class GPTJ(Model):
-    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+    def forward(self, token_ids: Tensor, batch: Batch, outputs: Tensor | None = None) -> Tensor:
         hidden = self.embedding(token_ids)
         for layer in self.layers:
             hidden = layer(hidden, batch)
-        return self.norm(hidden)
+        return self.norm(batch.narrow(hidden, outputs)[0])
 
     def _load(self, loader: Loader) -> None:
         if self.config.activation_function not in _GELU_FORMS:

@@ -30,19 +30,20 @@ class LlamaLayer:
         self.attention_norm.feeds_only(self.attention.qkv)
         self.mlp_norm.feeds_only(self.mlp.up)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: Batch, outputs: Tensor | None = None) -> Tensor:
         hidden = self.attention(self.attention_norm(hidden), batch, residual=hidden)
+        hidden, batch = batch.narrow(hidden, outputs)
         return self.mlp(self.mlp_norm(hidden), batch, residual=hidden)
 
 
 class Llama(Model):
     activation_key = "hidden_act"
 
-    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+    def forward(self, token_ids: Tensor, batch: Batch, outputs: Tensor | None = None) -> Tensor:
         hidden = self._embed(token_ids)
-        for layer in self.layers:
+        for layer in self.layers[:-1]:
             hidden = layer(hidden, batch)
-        return self.norm(hidden)
+        return self.norm(self.layers[-1](hidden, batch, outputs))
 
     def limit_context(self, tokens: int) -> None:
         self.rotary.limit_context(tokens)

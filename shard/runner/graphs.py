@@ -1,4 +1,4 @@
-"""CUDA graphs of the decode step, which cost the host one call instead of hundreds."""
+"""CUDA graphs of steps, which cost the host one call instead of hundreds."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
@@ -29,8 +29,17 @@ class Graphs(Generic[Key, Output]):
     def __init__(self) -> None:
         self._captured: dict[Key, tuple[torch.cuda.CUDAGraph, Output]] = {}
 
-    def capture(self, function: Callable[[Key], Output], keys: Iterable[Key]) -> None:
+    def prepare(
+        self, function: Callable[[Key], Output], keys: Iterable[Key], *, capture: bool
+    ) -> None:
         """Give the largest key first, so that the others fit in the memory that it leaves."""
+        if capture:
+            self._capture(function, keys)
+        else:
+            for key in keys:
+                function(key)
+
+    def _capture(self, function: Callable[[Key], Output], keys: Iterable[Key]) -> None:
         pool = torch.cuda.graph_pool_handle()
         for key in keys:
             graph = torch.cuda.CUDAGraph()

@@ -98,16 +98,16 @@ class Runner:
         started = time.perf_counter()
         captured = self.settings.cuda_graphs and self.model.graph_safe
         adapters = self.adapter_pool is not None
-        shapes = stepper.prepare_decoding(self.settings.speculate, adapters, capture=captured)
-        decoding = time.perf_counter()
+        shapes = stepper.prepare(self.settings.speculate, adapters, capture=captured)
+        prepared = time.perf_counter()
         for command in rehearsal(plan.limits, self.model.shape.vocab_size, adapters):
             stepper.run(command)
         reserve_staging(self.device)
         self.synchronize()
         logger.info(
-            "{} {} shapes of decode step in {:.1f} s, and rehearsed prefills in {:.1f} s.",
+            "{} {} shapes of step in {:.1f} s, and rehearsed the others in {:.1f} s.",
             "Captured" if captured else "Rehearsed",
             shapes,
-            decoding - started,
-            time.perf_counter() - decoding,
+            prepared - started,
+            time.perf_counter() - prepared,
         )

@@ -1,29 +1,21 @@
 """Turns a Step into work on the device, without ever waiting for it."""
 
 from bisect import bisect_left
-from itertools import accumulate, product
+from itertools import product
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shard.decoding import (
-    Choices,
-    Guide,
-    Sampler,
-    Watermark,
-    apply_guides,
-    prompt_logprobs,
-    top_tokens,
-)
+from shard.decoding import Choices, Guide, Sampler, Watermark, apply_guides, top_tokens
 from shard.kernels.batch import PADDING_ROW, Batch
 from shard.memory import Limits
 from shard.models import Model
 from shard.runner.commands import Steer, Step
 from shard.runner.flight import Flight, pack, ranked_entries
 from shard.runner.graphs import Graphs, bucket_sizes
-from shard.runner.tables import Tables
+from shard.runner.prefiller import Prefiller
+from shard.runner.tables import Samples, Tables
 from shard.runner.transfer import stage, upload
 
 _MOST_DRAFTED_TOKENS = 64
@@ -45,15 +37,6 @@ class _Shape(NamedTuple):
     whole: bool  # or it stops before the logits, for a step that is guided or ranks them
 
 
-class _Samples(NamedTuple):
-    """The S places at which tokens are chosen. With K drafts, a row has 1 + K of them."""
-
-    hidden: Tensor  # [S, H]
-    rows: Tensor  # [S] int32
-    positions: Tensor  # [S] int32
-    drafts: Tensor | None = None  # [S / (1 + K), K] int32
-
-
 class Stepper:
     """The KV pool and the tables, and the steps over them. Its buffers never move."""
 
@@ -64,14 +47,15 @@ class Stepper:
         self._sampler, self._watermark = sampler, watermark
         self._device = kv_pool.device
         self._tables = Tables(limits.rows, limits.max_total_tokens, self._device)
+        self._prefiller = Prefiller(model, kv_pool, self._tables, limits)
         self._sizes = bucket_sizes(min(limits.rows, limits.step_tokens))
         self._rows = self._tables.cursors.new_full((self._sizes[-1],), PADDING_ROW)
         self._staged_rows: list[int] = []
-        self._graphs: Graphs[_Shape, _Samples | Tensor] = Graphs()
-        self._unsteered: tuple[Step, _Samples, Tensor | None] | None = None
+        self._graphs: Graphs[_Shape, Samples | Tensor] = Graphs()
+        self._unsteered: tuple[Step, Samples, Tensor | None] | None = None
 
-    def prepare_decoding(self, drafts: int, adapters: bool, *, capture: bool) -> int:
-        """Capture, or just run, each shape of decode step on padding rows. Returns how many."""
+    def prepare(self, drafts: int, adapters: bool, *, capture: bool) -> int:
+        """Capture, or just run, each shape of step on padding rows. Returns how many."""
         most = most_drafting(self._limits, drafts)
         extents = {(size, 0) for size in self._sizes}
         extents |= {(self._bucket(count, drafts), drafts) for count in range(1, most + 1)}
@@ -80,12 +64,8 @@ class Stepper:
             for extent, adapted, whole in product(extents, {False, adapters}, (True, False))
         ]
         shapes.sort(key=lambda shape: (shape.size * (1 + shape.drafts), shape), reverse=True)
-        if capture:
-            self._graphs.capture(self._decode, shapes)
-        else:
-            for shape in shapes:
-                self._decode(shape)
-        return len(shapes)
+        self._graphs.prepare(self._decode, shapes, capture=capture)
+        return len(shapes) + self._prefiller.prepare(adapters, capture=capture)
 
     def run(self, command: Step | Steer) -> Flight | None:
         """Queue a step. A guided one stops before the logits, and its Steer gives the Flight."""
@@ -95,7 +75,7 @@ class Stepper:
         if step.seats:
             self._tables.seat(step.seats)
             self._sampler.assign({seat.row: seat.options for seat in step.seats})
-        output, scores = self._prefill(step) if step.chunks else (self._replay(step), None)
+        output, scores = self._prefiller.run(step) if step.chunks else (self._replay(step), None)
         if isinstance(output, Tensor):
             return Flight(step, output)
         if step.guided:
@@ -113,7 +93,7 @@ class Stepper:
         size = self._sizes[bisect_left(self._sizes, count)]
         return min(size, most_drafting(self._limits, drafts)) if drafts else size
 
-    def _replay(self, step: Step) -> _Samples | Tensor:
+    def _replay(self, step: Step) -> Samples | Tensor:
         """Run a step of decoding alone. While the batch stays the same, nothing is sent."""
         if step.decoding != self._staged_rows:
             padded = step.decoding + [PADDING_ROW] * (len(self._rows) - len(step.decoding))
@@ -123,7 +103,7 @@ class Stepper:
         whole = not (step.guided or step.top_n)
         return self._graphs.run(self._decode, _Shape(size, step.drafts, step.adapted, whole))
 
-    def _decode(self, shape: _Shape) -> _Samples | Tensor:
+    def _decode(self, shape: _Shape) -> Samples | Tensor:
         """What a graph holds: from the staged rows to packed results, or to hidden states."""
         rows, history, drafts = self._rows[: shape.size], self._tables.tokens, None
         positions = self._tables.cursors[rows]
@@ -143,38 +123,11 @@ class Stepper:
             adapter_slots=self._tables.adapter_slots[rows] if shape.adapted else None,
         )
         hidden = self._model.forward(history[rows, positions], batch)
-        samples = _Samples(hidden, rows, positions, drafts)
+        samples = Samples(hidden, rows, positions, drafts)
         return self._choose(samples, self._model.logits(hidden))[1] if shape.whole else samples
 
-    def _prefill(self, step: Step) -> tuple[_Samples, Tensor | None]:
-        """Run a step that has chunks. Also returns the logprobs of their scored positions."""
-        decoding = len(step.decoding)
-        rows, positions, bounds, sampled, scored = upload(_lay_out(step), self._device)
-        if decoding:
-            positions[:decoding] = self._tables.cursors[rows[:decoding]]
-        batch = Batch(
-            positions=positions,
-            rows=rows,
-            block_table=self._tables.blocks,
-            kv_pool=self._kv_pool,
-            decode_tokens=decoding,
-            chunk_bounds=bounds,
-            longest_chunk=max(chunk.end - chunk.start for chunk in step.chunks),
-            adapter_slots=self._tables.adapter_slots[rows] if step.adapted else None,
-        )
-        hidden = self._model.forward(self._tables.tokens[rows, positions], batch)
-        scores = self._score(hidden, batch, scored) if len(scored) else None
-        return _Samples(hidden[sampled], rows[sampled], positions[sampled]), scores
-
-    def _score(self, hidden: Tensor, batch: Batch, scored: Tensor) -> Tensor:
-        """The logprob of the token after each of `scored`. All their logits would not fit."""
-        targets = self._tables.tokens[batch.rows[scored], batch.positions[scored] + 1]
-        size = self._limits.logit_rows
-        slices = zip(scored.split(size), targets.split(size), strict=True)
-        return torch.cat([prompt_logprobs(self._model.logits(hidden[at]), t) for at, t in slices])
-
     def _finish(
-        self, step: Step, samples: _Samples, scores: Tensor | None, guides: list[Guide]
+        self, step: Step, samples: Samples, scores: Tensor | None, guides: list[Guide]
     ) -> Flight:
         if not len(samples.rows):
             return Flight(step, samples.rows, scores=scores)
@@ -187,7 +140,7 @@ class Stepper:
             top = top_tokens(logits, choices, entries, max(ranked.values()))
         return Flight(step, packed, top, scores)
 
-    def _choose(self, samples: _Samples, logits: Tensor) -> tuple[Choices, Tensor]:
+    def _choose(self, samples: Samples, logits: Tensor) -> tuple[Choices, Tensor]:
         """Sample, and move each row's cursor to its new last token. Also returns them packed."""
         _, rows, positions, drafts = samples
         choices = self._sampler.sample(logits, rows, positions, self._tables.tokens)
@@ -200,16 +153,3 @@ class Stepper:
         self._tables.cursors[rows] = positions + 1
         self._tables.cursors[PADDING_ROW:].zero_()
         return choices, pack(choices, accepted)
-
-
-def _lay_out(step: Step) -> list[np.ndarray]:
-    """Each token's row and position, the chunks' bounds, and the tokens to sample and to score."""
-    decoding, chunks = len(step.decoding), step.chunks
-    lengths = [chunk.end - chunk.start for chunk in chunks]
-    bounds = list(accumulate(lengths, initial=decoding))
-    rows = np.repeat([*step.decoding, *(chunk.row for chunk in chunks)], [1] * decoding + lengths)
-    positions = [np.zeros(decoding, int), *(np.arange(chunk.start, chunk.end) for chunk in chunks)]
-    ends = [end - 1 for chunk, end in zip(chunks, bounds[1:], strict=True) if chunk.final]
-    scored = [start + np.arange(chunk.scored) for chunk, start in zip(chunks, bounds, strict=False)]
-    sampled = np.array([*range(decoding), *ends])
-    return [rows, np.concatenate(positions), np.array(bounds), sampled, np.concatenate(scored)]

@@ -1,12 +1,23 @@
 """What the device remembers about each running request, one row each."""
 
 from itertools import chain
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from shard.kernels.batch import BLOCK_SIZE
 from shard.runner.commands import NO_ADAPTER, Seat
 from shard.runner.transfer import stage, upload
+
+
+class Samples(NamedTuple):
+    """The S places at which tokens are chosen. With K drafts, a row has 1 + K of them."""
+
+    hidden: Tensor  # [S, H]
+    rows: Tensor  # [S] int32
+    positions: Tensor  # [S] int32
+    drafts: Tensor | None = None  # [S / (1 + K), K] int32
 
 
 class Tables:

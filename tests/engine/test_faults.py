@@ -55,8 +55,8 @@ def sabotage(monkeypatch, router, action):
     """Have `action(batch)` run after each forward pass."""
     forward = router.runner.model.forward
 
-    def sabotaged(token_ids, batch):
-        hidden = forward(token_ids, batch)
+    def sabotaged(token_ids, batch, *outputs):
+        hidden = forward(token_ids, batch, *outputs)
         action(batch)
         return hidden
 

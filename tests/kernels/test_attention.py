@@ -45,7 +45,7 @@ def check(backend, requests, roundings=8, **step):
 
 
 def check_a_life(backend, shape, kv_dtype=None, roundings=8):
-    """Chunks, then chunks beside decodes, then decodes with padding, then drafts."""
+    """Chunks, chunks beside decodes, decodes with padding, drafts, and a padded chunk."""
     spec = make_spec(backend.device, *shape[:4], **shape[4])
     requests = Conversations(spec, [520, 40, 135, 8], backend.dtype, backend.device, kv_dtype)
     padding = (PADDING_ROW, 0)
@@ -56,6 +56,7 @@ def check_a_life(backend, shape, kv_dtype=None, roundings=8):
         {"decodes": [(0, 512)]},
         {"decodes": [(0, 513), (0, 514), (0, 515), (3, 1), (3, 2), padding], "has_drafts": True},
         {"chunks": [(1, range(17, 18))]},
+        {"decodes": [(3, 3), padding], "chunks": [(1, range(18, 40)), (0, [])], "padding": 7},
     ):
         check(backend, requests, roundings, **step)
 

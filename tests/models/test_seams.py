@@ -32,7 +32,7 @@ def test_a_layer_is_seven_backend_calls_and_nothing_else(folder):
     layer = load_model(open_checkpoint(CHECKPOINTS / folder), backend).layers[0]
     backend.reset_mock()
     with NoTorch():
-        layer(mock.sentinel.hidden, mock.Mock(adapter_slots=None))
+        layer(mock.sentinel.hidden, Batch(*[mock.sentinel.table] * 4, decode_tokens=1))
     assert [call[0] for call in backend.method_calls] == [
         *("rms_norm", "linear", "attend", "linear"),
         *("rms_norm", "linear", "linear"),

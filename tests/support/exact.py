@@ -61,9 +61,10 @@ class Conversations:
         self.qkv = [torch.randn(length, columns, device=device).to(dtype) for length in lengths]
         self.expected = [self._attend(qkv) for qkv in self.qkv]
 
-    def step(self, decodes=(), chunks=(), has_drafts=False):
+    def step(self, decodes=(), chunks=(), has_drafts=False, padding=0):
         """Return (qkv, batch, right answer) for decodes (row, position) and chunks (row, range)."""
         tokens = [*decodes, *((row, position) for row, span in chunks for position in span)]
+        tokens += [(PADDING_ROW, 0)] * padding
         rows, positions = torch.tensor(tokens, dtype=torch.int32).T.contiguous().to(self.device)
         sizes = torch.tensor([len(decodes), *(len(span) for _, span in chunks)])
         batch = Batch(

@@ -23,7 +23,7 @@ class GenericModel(Model):
     def graph_safe(self) -> bool:
         return False  # transformers' code may read a tensor on the host at any point
 
-    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+    def forward(self, token_ids: Tensor, batch: Batch, outputs: Tensor | None = None) -> Tensor:
         self._current.batch, self._current.attended = batch, 0
         output = self._trunk(
             input_ids=token_ids.long().unsqueeze(0),
@@ -33,7 +33,7 @@ class GenericModel(Model):
             use_cache=False,
             paged_attention=self._attention,
         )
-        return output.last_hidden_state[0]
+        return batch.narrow(output.last_hidden_state[0], outputs)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model(inputs_embeds=hidden.unsqueeze(0)).logits[0]

@@ -1,0 +1,131 @@
+"""The forward pass of a step that has prompt chunks.
+
+A short one takes the device less time than its launches take the host. So it is padded to a
+frame, whose sizes are fixed, and replayed as a CUDA graph.
+"""
+
+from itertools import accumulate, product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shard.decoding import prompt_logprobs
+from shard.kernels.batch import PADDING_ROW, Batch
+from shard.memory import GRAPHED_PROMPT_TOKENS, Limits
+from shard.models import Model
+from shard.runner.commands import Step
+from shard.runner.graphs import Graphs
+from shard.runner.tables import Samples, Tables
+from shard.runner.transfer import stage, upload
+
+_FRAME_TOKENS = (32, 64, 128, 256, 384, 512, GRAPHED_PROMPT_TOKENS)
+_FRAME_DECODING = (0, 32)
+_FRAME_CHUNKS = 4
+
+
+class _Frame(NamedTuple):
+    """The sizes of a forward pass, padding included."""
+
+    tokens: int
+    decoding: int
+    chunks: int
+    longest_chunk: int
+    adapted: bool
+
+    @classmethod
+    def of(cls, step: Step) -> "_Frame":
+        decoding, lengths = len(step.decoding), [chunk.end - chunk.start for chunk in step.chunks]
+        return cls(decoding + sum(lengths), decoding, len(lengths), max(lengths), step.adapted)
+
+    def holds(self, other: "_Frame") -> bool:
+        return (
+            self.adapted == other.adapted
+            and self.decoding >= other.decoding
+            and self.chunks >= other.chunks
+            and self.tokens - self.decoding >= other.tokens - other.decoding
+        )
+
+
+class Prefiller:
+    def __init__(self, model: Model, kv_pool: Tensor, tables: Tables, limits: Limits) -> None:
+        self._model, self._kv_pool, self._tables, self._limits = model, kv_pool, tables, limits
+        self._device = kv_pool.device
+        self._inputs: dict[_Frame, tuple[Tensor, ...]] = {}  # the smallest frame comes first
+        self._graphs: Graphs[_Frame, Samples] = Graphs()
+
+    def prepare(self, adapters: bool, *, capture: bool) -> int:
+        """Capture, or just run, each frame on padding. Returns how many there are."""
+        nothing = Step([], [], [])
+        for tokens, decoding, adapted in product(_FRAME_TOKENS, _FRAME_DECODING, {False, adapters}):
+            if decoding < tokens <= self._limits.step_tokens:
+                frame = _Frame(tokens, decoding, _FRAME_CHUNKS, tokens - decoding, adapted)
+                self._inputs[frame] = upload(_lay_out(nothing, frame), self._device)
+        self._graphs.prepare(self._framed, reversed(self._inputs), capture=capture)
+        return len(self._inputs)
+
+    def run(self, step: Step) -> tuple[Samples, Tensor | None]:
+        """Also returns the logprobs of the chunks' scored positions, if there are any."""
+        exact, scores = _Frame.of(step), None
+        if any(chunk.scored for chunk in step.chunks):
+            samples, scores = self._scored(step, exact)
+        elif frame := next((each for each in self._inputs if each.holds(exact)), None):
+            for target, values in zip(self._inputs[frame], _lay_out(step, frame), strict=True):
+                target.copy_(stage(values, self._device), non_blocking=True)
+            samples = self._graphs.run(self._framed, frame)
+        else:
+            samples = self._forward(exact, *upload(_lay_out(step, exact), self._device))
+        count = len(step.decoding) + sum(chunk.final for chunk in step.chunks)
+        hidden, rows, positions, _ = samples
+        return Samples(hidden[:count], rows[:count], positions[:count]), scores
+
+    def _framed(self, frame: _Frame) -> Samples:
+        return self._forward(frame, *self._inputs[frame])
+
+    def _forward(
+        self, frame: _Frame, rows: Tensor, positions: Tensor, bounds: Tensor, outputs: Tensor
+    ) -> Samples:
+        if decoding := frame.decoding:
+            positions[:decoding] = self._tables.cursors[rows[:decoding]]
+        batch = Batch(
+            positions=positions,
+            rows=rows,
+            block_table=self._tables.blocks,
+            kv_pool=self._kv_pool,
+            decode_tokens=decoding,
+            chunk_bounds=bounds,
+            longest_chunk=frame.longest_chunk,
+            adapter_slots=self._tables.adapter_slots[rows] if frame.adapted else None,
+        )
+        hidden = self._model.forward(self._tables.tokens[rows, positions], batch, outputs)
+        return Samples(hidden, rows.index_select(0, outputs), positions.index_select(0, outputs))
+
+    def _scored(self, step: Step, frame: _Frame) -> tuple[Samples, Tensor]:
+        """A pass that also gives the logprob of the token after each scored one."""
+        *layout, sampled = _lay_out(step, frame)
+        starts = layout[-1]
+        scored = [
+            at + np.arange(chunk.scored) for chunk, at in zip(step.chunks, starts, strict=False)
+        ]
+        inputs = upload([*layout, np.concatenate([sampled, *scored])], self._device)
+        samples, first = self._forward(frame, *inputs), len(sampled)
+        targets = self._tables.tokens[samples.rows[first:], samples.positions[first:] + 1]
+        size = self._limits.logit_rows  # all their logits would not fit
+        slices = zip(samples.hidden[first:].split(size), targets.split(size), strict=True)
+        return samples, torch.cat([prompt_logprobs(self._model.logits(h), t) for h, t in slices])
+
+
+def _lay_out(step: Step, frame: _Frame) -> list[np.ndarray]:
+    """Each token's row and position, the chunks' bounds, and the tokens to sample after."""
+    rows, positions = np.full(frame.tokens, PADDING_ROW), np.zeros(frame.tokens, int)
+    rows[: len(step.decoding)] = step.decoding
+    lengths = [chunk.end - chunk.start for chunk in step.chunks]
+    lengths += [0] * (frame.chunks - len(lengths))
+    bounds = list(accumulate(lengths, initial=frame.decoding))
+    sampled = list(range(len(step.decoding)))
+    for chunk, start, end in zip(step.chunks, bounds, bounds[1:], strict=False):
+        rows[start:end], positions[start:end] = chunk.row, np.arange(chunk.start, chunk.end)
+        sampled += [end - 1] * chunk.final
+    sampled += [0] * (frame.decoding + frame.chunks - len(sampled))
+    return [rows, positions, np.array(bounds), np.array(sampled)]
