@@ -15,7 +15,7 @@ import torch
 from benchmarks.products import MODELS, copies, layer_shapes, random_weight, time_product
 from shard.kernels.cuda.backend import CudaBackend
 from shard.kernels.cuda.product import describe
-from shard.kernels.cuda.tiling import Cut, cuts
+from shard.kernels.cuda.tiling import Cut, cuts, wgmma_cut
 
 HOPELESS = 1.5  # times the best estimate
 
@@ -35,10 +35,10 @@ def time_cuts(n: int, k: int, token_counts: list[int]) -> dict[int, dict[Cut, fl
             cut: cut.microseconds(tokens, matrix, card.processors) for cut in cuts(tokens, matrix)
         }
         times[tokens] = {}
-        for cut in sorted(guess, key=guess.get):
-            if guess[cut] < HOPELESS * min(guess.values()):
-                card.tiling = lambda *_, cut=cut: cut.tiling(matrix, card.processors)
-                times[tokens][cut] = time_product(products, x)
+        hopeful = [cut for cut in guess if guess[cut] < HOPELESS * min(guess.values())]
+        for cut in dict.fromkeys([wgmma_cut(tokens, matrix, card.processors), *hopeful]):
+            card.tiling = lambda *_, cut=cut: cut.tiling(matrix, card.processors)
+            times[tokens][cut] = time_product(products, x)
     return times
 
 

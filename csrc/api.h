@@ -37,7 +37,6 @@ struct Matrix {
 // How a product is cut into thread blocks.
 struct Tiling {
   int32_t tokens;       // per block
-  int32_t width;        // channel tiles per block
   int32_t split;        // blocks that share the inputs of one output
   int32_t stages;       // slots in the shared-memory ring
   int32_t most_blocks;  // without a split, blocks beyond these are laps of a loop

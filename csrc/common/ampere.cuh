@@ -51,11 +51,11 @@ DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 }
 
 // Four 8 x 8 matrices as `b` operands. Lane 8i + r gives the address of row r of matrix i.
-DEVICE uint4 load_matrices(const void* row) {
+DEVICE uint4 load_matrices(uint32_t row) {
   uint4 b;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-               : "r"(shared_address(row))
+               : "r"(row)
                : "memory");
   return b;
 }

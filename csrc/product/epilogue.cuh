@@ -12,39 +12,45 @@ DEVICE float gelu_tanh(float x) {
   return __fdividef(x, 1.f + __expf(-twice_u));
 }
 
-// Finish a lane's sums in mma() layout: channels `channel` and `channel + 1` of tokens
-// `token + 8j` and `token + 8j + 1`. All loads come before any store, so that they overlap.
-template <class T, int kCount>
-DEVICE void finish(const Output& output, float (&sums)[kCount], int token, int channel) {
+// A lane's sums are in mma() layout: channels `channel` and `channel + 1` of tokens `token + 8j`
+// and `token + 8j + 1`. Call body(whether it exists, index in the output, even, odd) for each pair.
+template <int kCount, class Body>
+DEVICE void for_each_pair(const Output& output, float (&sums)[kCount], int token, int channel,
+                          Body body) {
   if (channel >= output.channels) return;
   const int pairs = output.channels / 2;
   const int64_t first_pair = int64_t(token) * pairs + channel / 2;
-  const int tokens_left = output.tokens - token;
-  const auto for_each_pair = [&](auto body) {
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int step = 8 * (i / 2) + i % 2, at = 4 * (i / 2) + i % 2;
-      body(step < tokens_left, first_pair + step * pairs, sums[at], sums[at + 2]);
-    }
+  for (int i = 0; i < kCount / 2; ++i) {
+    const int step = 8 * (i / 2) + i % 2, at = 4 * (i / 2) + i % 2;
+    body(step < output.tokens - token, first_pair + step * pairs, sums[at], sums[at + 2]);
+  }
+}
+
+template <class T, int kCount>
+DEVICE void add_terms(const Output& output, float (&sums)[kCount], int token, int channel) {
+  const auto add = [&](auto word_of) {
+    for_each_pair(output, sums, token, channel,
+                  [&](bool exists, int64_t pair, float& even, float& odd) {
+                    const float2 term = widen<T>(word_of(exists, pair));
+                    even += term.x, odd += term.y;
+                  });
   };
+  const auto bias = static_cast<const uint32_t*>(output.bias);
+  const auto addend = static_cast<const uint32_t*>(output.addend);
+  if (bias) add([&](bool, int64_t) { return bias[channel / 2]; });
+  if (addend) add([&](bool exists, int64_t pair) { return exists ? addend[pair] : 0; });
+}
 
-  if (output.bias) {
-    const float2 bias = widen<T>(static_cast<const uint32_t*>(output.bias)[channel / 2]);
-    for_each_pair([&](bool, int64_t, float& even, float& odd) { even += bias.x, odd += bias.y; });
-  }
-  if (output.addend) {
-    for_each_pair([&](bool exists, int64_t pair, float& even, float& odd) {
-      const float2 addend =
-          widen<T>(exists ? static_cast<const uint32_t*>(output.addend)[pair] : 0);
-      even += addend.x, odd += addend.y;
-    });
-  }
-
+template <class T, int kCount>
+DEVICE void store_results(const Output& output, float (&sums)[kCount], int token, int channel) {
   const auto store = [&](auto value_of) {
-    for_each_pair([&](bool exists, int64_t pair, float even, float odd) {
-      const auto value = value_of(even, odd);
-      if (exists) static_cast<std::remove_const_t<decltype(value)>*>(output.out)[pair] = value;
-    });
+    for_each_pair(output, sums, token, channel,
+                  [&](bool exists, int64_t pair, float even, float odd) {
+                    const auto value = value_of(even, odd);
+                    if (exists)
+                      static_cast<std::remove_const_t<decltype(value)>*>(output.out)[pair] = value;
+                  });
   };
   switch (output.ending) {
     case kPlain:
@@ -56,4 +62,11 @@ DEVICE void finish(const Output& output, float (&sums)[kCount], int token, int c
     case kKeepFloat32:
       return store([](float even, float odd) { return float2{even, odd}; });
   }
+}
+
+// All loads come before any store, so that they overlap.
+template <class T, int kCount>
+DEVICE void finish(const Output& output, float (&sums)[kCount], int token, int channel) {
+  add_terms<T>(output, sums, token, channel);
+  store_results<T>(output, sums, token, channel);
 }

@@ -6,7 +6,7 @@
 #include "common/ampere.cuh"
 #include "common/launch.cuh"
 #include "product/epilogue.cuh"
-#include "product/tile.cuh"
+#include "product/strip.cuh"
 
 namespace {
 
@@ -25,23 +25,11 @@ template <class T, int kPlanes, int kTokens>
 DEVICE void multiply_tile(float (&sums)[kTokens / 2], const uint8_t* slot, int groups) {
   const int lane = threadIdx.x % 32;
   const auto weights = Strip<T, kPlanes>::in_tile(shared_address(slot));
-  const uint8_t* activations =
-      slot + Ring<kPlanes, kTokens>::kTileRoom + lane % 8 * kRowBytes + lane / 8 * 16;
-  const typename Strip<T, kPlanes>::Half halves[] = {weights.load_half(0), weights.load_half(1)};
-#pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter) {
-    Group<T, kPlanes> group;
-    group.set(weights.group_words(quarter * groups / 4));
-    uint32_t a[2][4];
-    weights.unpack(a[0], halves[quarter / 2], quarter % 2 * 2, group);
-    weights.unpack(a[1], halves[quarter / 2], quarter % 2 * 2 + 1, group);
-#pragma unroll
-    for (int eight = 0; eight < kTokens / 8; ++eight) {
-      const uint4 b = load_matrices(activations + eight * 8 * kRowBytes + quarter * 64);
-      mma<T>(sums + 4 * eight, a[0], b.x, b.y);
-      mma<T>(sums + 4 * eight, a[1], b.z, b.w);
-    }
-  }
+  const uint32_t activations = shared_address(slot) + Ring<kPlanes, kTokens>::kTileRoom +
+                               lane % 8 * kRowBytes + lane / 8 * 16;
+  multiply_strip<false>(sums, weights, groups, [&](int eight, int quarter) {
+    return activations + eight * 8 * kRowBytes + quarter * 64;
+  });
 }
 
 // Returns whether this block is the one that now holds the total.

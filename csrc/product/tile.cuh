@@ -111,6 +111,15 @@ struct Group {
     }
   }
 
+  // Add the sums, in mma() layout, of a group's unscaled weights.
+  template <int kCount>
+  DEVICE static void add_scaled(float (&sums)[kCount], const float (&unscaled)[kCount],
+                                uint2 words) {
+    const float even = scale_of(words.x), odd = scale_of(words.y);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] += unscaled[i] * (i % 4 < 2 ? even : odd);
+  }
+
   DEVICE Pair<T> scaled(Pair<T> value, int channel) const {
     if constexpr (kIsHalf<T>) {
       return __hmul2(value, scales[channel]);
@@ -148,7 +157,7 @@ struct Strip {
     return loaded;
   }
 
-  // A fragment as the weights themselves, or without kScaled as what scale_of() multiplies.
+  // A fragment as the weights themselves, or without kScaled as Group::add_scaled() expects.
   template <bool kScaled = true>
   DEVICE static void unpack(uint32_t (&a)[4], const Half& half, int fragment,
                             const Group<T, kPlanes>& group) {

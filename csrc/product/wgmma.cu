@@ -5,16 +5,19 @@
 // ring of slots with TMA, starting on the weights before the previous kernel has ended. Eight warps
 // each unpack one strip of every tile while their previous fragments are being multiplied. When a
 // matrix has too few tiles to occupy the card, the blocks of a cluster share out its inputs.
+//
+// Up to 16 tokens the warps use mma instead. It gets through a full ring sooner, and its few
+// registers leave room on the SM for the next kernel.
 #include "common/hopper.cuh"
 #include "common/launch.cuh"
 #include "common/wgmma.cuh"
 #include "product/epilogue.cuh"
-#include "product/tile.cuh"
+#include "product/strip.cuh"
 
 namespace {
 
 constexpr int kConsumerThreads = 32 * kStrips;
-constexpr int kThreads = kConsumerThreads + 128;
+constexpr int kRowBytes = 2 * kBoxColumns;
 constexpr int kMaxStages = 8;
 constexpr int kBandTokens = 1024;  // tokens whose activations stay in L2 while weights stream past
 
@@ -25,26 +28,26 @@ struct Problem {
   int stages;
   int partials_offset;  // of the buffer for the cluster's sums; 0 if it reuses the ring
   int token_blocks;
-  int channel_blocks;
 };
 
-template <class T, int kPlanes, bool kSmallGroups, int kTokens, int kWidth>
+template <class T, int kPlanes, bool kSmallGroups, int kTokens>
 struct Block {
-  // Short kernels leave room on their SM for the next one to start.
-  static constexpr int kOccupancy = kTokens <= 64 ? 2 : 1;
+  static constexpr bool kUsesWgmma = kTokens > 16;
+  // Only a whole warp group can hand over its registers.
+  static constexpr int kThreads = kConsumerThreads + (kUsesWgmma ? 128 : 64);
+  static constexpr int kOccupancy = !kUsesWgmma ? 3 : kTokens <= 64 ? 2 : 1;
   static constexpr int kSums = kTokens / 2;
-  static constexpr int kBoxBytes = kTokens * kBoxColumns * 2;
-  static constexpr int kConsumerRegisters = kOccupancy == 1 ? 232 : 104;
-  static constexpr int kProducerRegisters = kOccupancy == 1 ? 40 : 32;
+  static constexpr int kBoxBytes = kTokens * kRowBytes;
+  static constexpr bool kFewTokens = kTokens <= 32;
   // With few tokens it is cheaper to scale the sums once per group than every weight.
-  static constexpr bool kScaleSums = !kSmallGroups && kTokens <= 32;
+  static constexpr bool kScaleSums = kFewTokens && !kSmallGroups;
 
-  using Sums = float[kWidth][kSums];
+  using Sums = float[kSums];
   using Fragments = uint32_t[4][4];
 
   const Problem& problem;
   uint32_t boxes;  // the ring's activations: [stages][half]
-  uint32_t tiles;  // its weights: [stages][kWidth]
+  uint32_t tiles;  // its weights: [stages]
   uint32_t barriers;
   int rank;  // in the cluster
   int first_input_tile;
@@ -68,41 +71,32 @@ struct Block {
 
   DEVICE uint32_t box(int slot, int half) const { return boxes + (2 * slot + half) * kBoxBytes; }
 
-  DEVICE int tile_offset(int slot, int column) const {
-    return (slot * kWidth + column) * bytes_per_tile();
-  }
-
-  // Call body(first token, first channel tile) for each piece of the output that is this block's.
+  // Call body(first token, channel tile) for each piece of the output that is this block's.
   template <class Body>
   DEVICE void for_each_piece(Body body) const {
     constexpr int kBand = ceil_div(kBandTokens, kTokens);
-    const int pieces = problem.token_blocks * problem.channel_blocks;
+    const int channel_tiles = problem.matrix.channel_tiles;
+    const int pieces = problem.token_blocks * channel_tiles;
     for (int piece = blockIdx.x / problem.split; piece < pieces; piece += gridDim.x) {
-      const int band_start = piece / (kBand * problem.channel_blocks) * kBand;
-      const int in_band = piece - band_start * problem.channel_blocks;
+      const int band_start = piece / (kBand * channel_tiles) * kBand;
+      const int in_band = piece - band_start * channel_tiles;
       const int height = min(kBand, problem.token_blocks - band_start);
-      body((band_start + in_band % height) * kTokens, in_band / height * kWidth);
+      body((band_start + in_band % height) * kTokens, in_band / height);
     }
   }
 
   // Weights never change, so this fills the ring without waiting for the previous kernel.
   DEVICE void copy_weights() const {
-    const Matrix& matrix = problem.matrix;
     const uint64_t policy = problem.token_blocks == 1 ? evict_first() : evict_normally();
     RingCursor at;
     for_each_piece([&](int, int channel_tile) {
-      const uint8_t* source = tile_address(matrix, channel_tile, first_input_tile);
-      // A column past the last one repeats it, and its results are dropped.
-      const int column_bytes =
-          channel_tile + 1 < matrix.channel_tiles ? matrix.input_tiles * bytes_per_tile() : 0;
+      const uint8_t* source = tile_address(problem.matrix, channel_tile, first_input_tile);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, at.advance(problem.stages)) {
         emptied(at.slot).wait(at.phase ^ 1);
-        filled(at.slot).arrive_expecting(kWidth * bytes_per_tile());
-        for (int column = 0; column < kWidth; ++column) {
-          copy_bulk(tiles + tile_offset(at.slot, column), source + column * column_bytes,
-                    bytes_per_tile(), filled(at.slot), policy);
-        }
+        filled(at.slot).arrive_expecting(bytes_per_tile());
+        copy_bulk(tiles + at.slot * bytes_per_tile(), source, bytes_per_tile(), filled(at.slot),
+                  policy);
         source += bytes_per_tile();
       }
     });
@@ -125,7 +119,7 @@ struct Block {
     });
   }
 
-  // A slot is worked through in 2 * kWidth batches of four fragments: half of a strip each.
+  // A slot is worked through in two batches of four fragments: half of a strip each.
   DEVICE void unpack(Fragments& a, Group<T, kPlanes>& group, const Strip<T, kPlanes>& weights,
                      int half) const {
     const auto words = weights.load_half(half);
@@ -140,7 +134,7 @@ struct Block {
     }
   }
 
-  DEVICE void multiply(float (&sums)[kSums], const Fragments& a, int slot, int half) const {
+  DEVICE void multiply(Sums& sums, const Fragments& a, int slot, int half) const {
     const uint64_t activations = describe_operand(box(slot, half));
     wgmma_fence();
 #pragma unroll
@@ -151,55 +145,53 @@ struct Block {
     wgmma_commit();
   }
 
-  DEVICE void accumulate(Sums& sums, RingCursor& at, const Strip<T, kPlanes>& first) const {
-    const auto strip = [&](int slot, int column) {
-      return first.moved_by(tile_offset(slot, column));
-    };
+  DEVICE void accumulate_by_wgmma(Sums& sums, RingCursor& at,
+                                  const Strip<T, kPlanes>& first) const {
+    const auto strip = [&](int slot) { return first.moved_by(slot * bytes_per_tile()); };
     Sums group_sums;
     Sums& target = kScaleSums ? group_sums : sums;
     Fragments a[2];
     Group<T, kPlanes> group;
     filled(at.slot).wait(at.phase);
-    unpack(a[0], group, strip(at.slot, 0), 0);
+    unpack(a[0], group, strip(at.slot), 0);
     for (int step = 0; step < steps; ++step) {
       const int slot = at.slot;
       at.advance(problem.stages);
-      uint2 scale_words[kWidth];
-#pragma unroll
-      for (int column = 0; column < kWidth; ++column) {
-        if (kScaleSums) scale_words[column] = strip(slot, column).group_words(0);
-        pin(target[column]);
-      }
-#pragma unroll
-      for (int batch = 0; batch < 2 * kWidth; ++batch) {
-        multiply(target[batch / 2], a[batch % 2], slot, batch % 2);
-        if (batch > 0) wgmma_wait<1>();  // frees the other set of fragments
-        if (batch + 1 < 2 * kWidth) {
-          unpack(a[(batch + 1) % 2], group, strip(slot, (batch + 1) / 2), (batch + 1) % 2);
-        } else if (step + 1 < steps) {
-          filled(at.slot).wait(at.phase);
-          unpack(a[0], group, strip(at.slot, 0), 0);
-        }
+      const uint2 words = kScaleSums ? strip(slot).group_words(0) : uint2{};
+      pin(target);
+      multiply(target, a[0], slot, 0);
+      unpack(a[1], group, strip(slot), 1);
+      multiply(target, a[1], slot, 1);
+      wgmma_wait<1>();  // frees the first set of fragments
+      if (step + 1 < steps) {
+        filled(at.slot).wait(at.phase);
+        unpack(a[0], group, strip(at.slot), 0);
       }
       wgmma_wait<0>();
-#pragma unroll
-      for (int column = 0; column < kWidth; ++column) {
-        pin(target[column]);
-        if constexpr (kScaleSums) {
-          const float even = group.scale_of(scale_words[column].x);
-          const float odd = group.scale_of(scale_words[column].y);
-#pragma unroll
-          for (int i = 0; i < kSums; ++i) {
-            sums[column][i] += group_sums[column][i] * (i % 4 < 2 ? even : odd);
-          }
-        }
-      }
+      pin(target);
+      if constexpr (kScaleSums) group.add_scaled(sums, group_sums, words);
       emptied(slot).arrive();  // every lane: it is as fast, and racecheck can follow it
     }
   }
 
+  DEVICE void accumulate_by_mma(Sums& sums, RingCursor& at, const Strip<T, kPlanes>& first) const {
+    // TMA leaves the 16-byte chunk c of a box's row r in place c ^ r % 8.
+    const int lane = threadIdx.x % 32;
+    const uint32_t row = kept(boxes + lane % 8 * kRowBytes + (lane / 8 ^ lane % 8) * 16);
+    for (int step = 0; step < steps; ++step, at.advance(problem.stages)) {
+      const auto row_of = [&](int eight, int quarter) {
+        const int half = 2 * at.slot + quarter / 2;
+        return (row ^ quarter % 2 * 64) + half * kBoxBytes + eight * 8 * kRowBytes;
+      };
+      filled(at.slot).wait(at.phase);
+      multiply_strip<kScaleSums>(sums, first.moved_by(at.slot * bytes_per_tile()), groups(),
+                                 row_of);
+      emptied(at.slot).arrive();
+    }
+  }
+
   // In a cluster each strip has an owner, to which the other blocks send their sums.
-  static constexpr int kChunks = kWidth * kSums / 4;
+  static constexpr int kChunks = kSums / 4;
   static constexpr int kMessageBytes = kChunks * 32 * 16;
 
   struct Mailbox {
@@ -215,7 +207,6 @@ struct Block {
 
   // The owner adds in a fixed order, so results repeat exactly. Returns whether this warp is one.
   DEVICE bool add_across_cluster(Sums& sums, Mailbox mailbox) const {
-    const auto chunk = [&](int i) { return &sums[i * 4 / kSums][i * 4 % kSums]; };
     const Barrier arrived = delivered(threadIdx.x / 32);
     if (problem.partials_offset == 0) {
       if (threadIdx.x % 32 < problem.split) rings_left().arrive_in_block(threadIdx.x % 32);
@@ -226,7 +217,7 @@ struct Block {
       const uint32_t remote = address_in_block(message, mailbox.owner);
       const Barrier done{address_in_block(arrived.address, mailbox.owner)};
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) send(remote + i * 32 * 16, chunk(i), done);
+      for (int i = 0; i < kChunks; ++i) send(remote + i * 32 * 16, sums + 4 * i, done);
       return false;
     }
     if (elect_one()) arrived.arrive_expecting((problem.split - 1) * kMessageBytes);
@@ -237,7 +228,7 @@ struct Block {
       for (int i = 0; i < kChunks; ++i) {
         const auto part = load_shared_4(mailbox.address + peer * kMessageBytes + i * 32 * 16);
 #pragma unroll
-        for (int j = 0; j < 4; ++j) chunk(i)[j] += __uint_as_float(part.at[j]);
+        for (int j = 0; j < 4; ++j) sums[4 * i + j] += __uint_as_float(part.at[j]);
       }
     }
     return true;
@@ -247,22 +238,27 @@ struct Block {
     const Mailbox mail = mailbox();
     const auto strip = Strip<T, kPlanes>::in_tile(tiles);
     RingCursor at;
-    for_each_piece([&](int token, int channel_tile) {
+    for_each_piece([&](int first_token, int channel_tile) {
+      const int token = first_token + threadIdx.x % 4 * 2;
+      const int channel = channel_tile * kTileSize + threadIdx.x / 4 * 2;
       wait_for_previous_kernel();
       Sums sums = {};
-      accumulate(sums, at, strip);
-      if (problem.split > 1 && !add_across_cluster(sums, mail)) return;
-#pragma unroll
-      for (int column = 0; column < kWidth; ++column) {
-        const int channel = (channel_tile + column) * kTileSize + threadIdx.x / 4 * 2;
-        finish<T>(problem.output, sums[column], token + threadIdx.x % 4 * 2, channel);
+      // A short kernel fetches these while it is waiting for its first activations anyway.
+      if (kFewTokens && rank == mail.owner) add_terms<T>(problem.output, sums, token, channel);
+      if constexpr (kUsesWgmma) {
+        accumulate_by_wgmma(sums, at, strip);
+      } else {
+        accumulate_by_mma(sums, at, strip);
       }
+      if (problem.split > 1 && !add_across_cluster(sums, mail)) return;
+      if (!kFewTokens) add_terms<T>(problem.output, sums, token, channel);
+      store_results<T>(problem.output, sums, token, channel);
     });
   }
 };
 
 template <class Block>
-__global__ __launch_bounds__(kThreads, Block::kOccupancy) void product_wgmma(
+__global__ __launch_bounds__(Block::kThreads, Block::kOccupancy) void product_wgmma(
     const __grid_constant__ CUtensorMap x, const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) uint8_t ring[];
   __shared__ uint64_t barriers[2 * kMaxStages + kStrips + 1];
@@ -283,60 +279,43 @@ __global__ __launch_bounds__(kThreads, Block::kOccupancy) void product_wgmma(
   // Not split into an arrival here and a wait later: with wgmma between the two, it hangs.
   if (problem.split > 1) sync_cluster();
 
+  [[maybe_unused]] constexpr bool kAlone = Block::kOccupancy == 1;
   if (warp < kStrips) {
-    take_registers<Block::kConsumerRegisters>();
+    if constexpr (Block::kUsesWgmma) take_registers<kAlone ? 232 : 104>();
     block.consume();
   } else {
-    give_up_registers<Block::kProducerRegisters>();
+    if constexpr (Block::kUsesWgmma) give_up_registers<kAlone ? 40 : 32>();
     if (warp == kStrips && elect_one()) block.copy_weights();
     if (warp == kStrips + 1 && elect_one()) block.copy_activations(x);
   }
 }
 
-template <class T, int kPlanes, bool kSmallGroups, int kTokens, int kWidth>
+template <class T, int kPlanes, bool kSmallGroups, int kTokens>
 cudaError_t run(const Launch& how, const void* x, int inputs, const Matrix& matrix,
                 const Output& output, const Tiling& tiling) {
-  using ThisBlock = Block<T, kPlanes, kSmallGroups, kTokens, kWidth>;
+  using ThisBlock = Block<T, kPlanes, kSmallGroups, kTokens>;
   if (tiling.stages < 2 || tiling.stages > kMaxStages || tiling.split > matrix.input_tiles) {
     return cudaErrorInvalidValue;
   }
   CUtensorMap map;
   if (auto error = describe_matrix(map, x, output.tokens, inputs, kTokens)) return error;
 
-  const int slot_bytes = 2 * ThisBlock::kBoxBytes + kWidth * tile_bytes(kPlanes, matrix.groups);
+  const int slot_bytes = 2 * ThisBlock::kBoxBytes + tile_bytes(kPlanes, matrix.groups);
   const int ring_bytes = tiling.stages * slot_bytes;
   const int messages = ceil_div(kStrips, tiling.split) * (tiling.split - 1);
-  const int partials_bytes = messages * kWidth * kTokens * 16 * sizeof(float);
+  const int partials_bytes = messages * ThisBlock::kMessageBytes;
   // A buffer of its own saves the cluster one barrier, which matters only for short kernels.
-  const bool own_buffer = tiling.split > 1 && kTokens * kWidth <= 16;
+  const bool own_buffer = tiling.split > 1 && kTokens <= 16;
   const int shared_bytes =
       own_buffer ? ring_bytes + partials_bytes : max(ring_bytes, partials_bytes);
 
-  const Problem problem{matrix,
-                        output,
-                        tiling.split,
-                        tiling.stages,
-                        own_buffer ? ring_bytes : 0,
-                        ceil_div(output.tokens, kTokens),
-                        ceil_div(matrix.channel_tiles, kWidth)};
-  const int pieces = problem.token_blocks * problem.channel_blocks;
+  const int token_blocks = ceil_div(output.tokens, kTokens);
+  const Problem problem{
+      matrix, output, tiling.split, tiling.stages, own_buffer ? ring_bytes : 0, token_blocks};
+  const int pieces = token_blocks * matrix.channel_tiles;
   const int blocks = tiling.split > 1 ? pieces * tiling.split : min(pieces, tiling.most_blocks);
-  return launch(how, {blocks, kThreads, shared_bytes, tiling.split}, product_wgmma<ThisBlock>, map,
-                problem);
-}
-
-template <class T, int kPlanes, bool kSmallGroups>
-cudaError_t run_tiling(const Launch& how, const void* x, int inputs, const Matrix& matrix,
-                       const Output& output, const Tiling& tiling) {
-  const auto run_with = [&](auto tokens, auto width) {
-    return run<T, kPlanes, kSmallGroups, decltype(tokens)::value, decltype(width)::value>(
-        how, x, inputs, matrix, output, tiling);
-  };
-  if (tiling.width == 2) {
-    return with_constant<8, 16>(tiling.tokens, [&](auto n) { return run_with(n, Constant<2>{}); });
-  }
-  return with_constant<8, 16, 32, 64, 128, 192, 256>(
-      tiling.tokens, [&](auto n) { return run_with(n, Constant<1>{}); });
+  return launch(how, {blocks, ThisBlock::kThreads, shared_bytes, tiling.split},
+                product_wgmma<ThisBlock>, map, problem);
 }
 
 }  // namespace
@@ -346,8 +325,10 @@ int nibble_product_wgmma(const Launch* how, const void* x, int inputs, const Mat
   return with_dtype(how->dtype, [&](auto type) {
     return with_constant<1, 2>(matrix->planes, [&](auto planes) {
       return with_constant<false, true>(matrix->groups > 1, [&](auto small_groups) {
-        return run_tiling<decltype(type), decltype(planes)::value, decltype(small_groups)::value>(
-            *how, x, inputs, *matrix, *output, *tiling);
+        return with_constant<8, 16, 32, 64, 128, 192, 256>(tiling->tokens, [&](auto tokens) {
+          return run<decltype(type), decltype(planes)::value, decltype(small_groups)::value,
+                     decltype(tokens)::value>(*how, x, inputs, *matrix, *output, *tiling);
+        });
       });
     });
   });

@@ -49,8 +49,8 @@ def test_every_block_shape_on_hopper(cuda, split, monkeypatch):
         pytest.skip("needs wgmma")
     weight = exact.random_weight(300, 1152 * split, device=cuda.device)
     packed = cuda.pack(weight)
-    for tokens, width in tiling._BLOCKS:
-        chosen = tiling.Cut(tokens, width, split).tiling(describe(packed), processors=2)
+    for tokens in (*tiling._SHORT_BLOCKS, *tiling._LONG_BLOCKS):
+        chosen = tiling.Cut(tokens, split).tiling(describe(packed), processors=2)
         monkeypatch.setattr(cuda.card, "tiling", lambda *_, chosen=chosen: chosen)
         x = exact.with_outliers(tokens + 3, 1152 * split, cuda.dtype, cuda.device)
         exact.assert_rounded(cuda.linear(x, packed), exact.linear(x, weight), cuda.dtype)

@@ -23,11 +23,13 @@ processor_counts = st.integers(14, 192)
 @given(token_counts, matrices, processor_counts)
 def test_hopper(tokens, matrix, processors):
     cut = wgmma_tiling(tokens, matrix, processors)
-    slot = cut.tokens * TILE * 2 + cut.width * TileFormat(matrix.planes, matrix.groups).bytes
-    messages = ceil_div(8, cut.split) * (cut.split - 1) * cut.width * cut.tokens * 64
+    slot = cut.tokens * TILE * 2 + TileFormat(matrix.planes, matrix.groups).bytes
+    messages = ceil_div(8, cut.split) * (cut.split - 1) * cut.tokens * 64
     assert 2 <= cut.stages <= 8
     assert 1 <= cut.split <= min(8, matrix.input_tiles)
     assert max(cut.stages * slot, messages) <= 226 << 10
+    if cut.tokens <= 16:  # the messages lie beside the ring, and the driver adds 1 KiB to a block
+        assert (cut.stages * slot + messages + 1280) * (cut.most_blocks // processors) <= 228 << 10
 
 
 @given(token_counts, matrices, processor_counts)

@@ -36,7 +36,7 @@ class Matrix(Structure):
 
 
 class Tiling(Structure):
-    _fields_ = _fields(ints="tokens width split stages most_blocks")
+    _fields_ = _fields(ints="tokens split stages most_blocks")
 
 
 class Workspace(Structure):
