@@ -54,12 +54,15 @@ def build_adapter(
     ranks = merged_ranks(members, shapes)
     size = sum(rank * sum(map(padded, shapes[layer])) for layer, rank in ranks.items())
     # Pinned, so that the copy to the GPU is queued between two steps and the host goes on.
-    adapter = Adapter(torch.zeros(size, dtype=like.dtype, pin_memory=like.is_cuda), ranks)
+    adapter = Adapter(torch.empty(size, dtype=like.dtype, pin_memory=like.is_cuda), ranks)
     for layer, (a, b) in adapter.matrices(shapes).items():
         outputs, inputs = shapes[layer]
         scale = (members[0].targets.get(layer) or members[0].config.target(layer)).scale
         a[:, :inputs] = _matrix(spec, members, layer, "A")
-        b[:, :outputs] = (_matrix(spec, members, layer, "B").float() * scale).T
+        stored = _matrix(spec, members, layer, "B")
+        exact = stored.to(torch.promote_types(stored.dtype, like.dtype))  # so it is rounded once
+        torch.mul(exact.T, scale, out=b[:, :outputs])
+        a[:, inputs:] = b[:, outputs:] = 0
     if not torch.stack(adapter.values.aminmax()).isfinite().all():
         raise AdapterError(
             f"adapter {spec.ids[0]!r} has weights that are not finite in {like.dtype}"
