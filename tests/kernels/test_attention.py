@@ -41,7 +41,7 @@ def check(backend, requests, roundings=8, **step):
     qkv, batch, expected = requests.step(**step)
     found = backend.attend(qkv, requests.spec, batch)
     assert_rounded(found, expected, backend.dtype, roundings)
-    assert torch.equal(found, backend.attend(qkv, requests.spec, batch))
+    assert torch.equal(found.cpu(), backend.attend(qkv, requests.spec, batch).cpu())
 
 
 def check_a_life(backend, shape, kv_dtype=None, roundings=8):

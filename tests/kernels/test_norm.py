@@ -9,7 +9,8 @@ pytestmark = pytest.mark.gpu
 
 
 def norm(x, weight):
-    return x.double() * (x.double().square().mean(1, True) + 1e-5).rsqrt() * weight
+    x = x.cpu().double()
+    return x * (x.square().mean(1, True) + 1e-5).rsqrt() * weight.cpu()
 
 
 @pytest.mark.parametrize("width", [8, 576, 1001, 4096, 8200, 30_000])
@@ -20,7 +21,7 @@ def test_widths(cuda, width):
     addend = torch.randn_like(x)
     exact.assert_rounded(cuda.rms_norm(x, weight, 1e-5), norm(x, weight), cuda.dtype, 1)
     found = cuda.rms_norm(x, weight, 1e-5, addend=addend)
-    exact.assert_rounded(found, norm(x, weight) + addend, cuda.dtype, 1)
+    exact.assert_rounded(found, norm(x, weight) + addend.cpu(), cuda.dtype, 1)
     order = torch.randperm(width, device=cuda.device).int()
     assert torch.equal(cuda.rms_norm(x, weight, 1e-5, addend=addend, order=order), found[:, order])
 

@@ -33,13 +33,13 @@ def seeded():
     ],
 )
 def test_shapes_and_formats(cuda, n, k, bits, group_size, shuffled):
-    weight = exact.random_weight(n, k, bits, group_size, cuda.device, shuffled)
+    weight = exact.random_weight(n, k, bits, group_size, shuffled)
     packed = cuda.pack(weight)
     for tokens in TOKEN_COUNTS:
         x = exact.with_outliers(tokens, k, cuda.dtype, cuda.device)
         found = cuda.linear(x, packed)
         exact.assert_rounded(found, exact.linear(x, weight), cuda.dtype)
-        assert torch.equal(found, cuda.linear(x, packed))
+        assert torch.equal(found.cpu(), cuda.linear(x, packed).cpu())
 
 
 @pytest.mark.parametrize("split", [1, 3, 8])
@@ -47,7 +47,7 @@ def test_every_block_shape_on_hopper(cuda, split, monkeypatch):
     """Whatever the rule would choose, and with enough inputs for each ring to wrap."""
     if not cuda.card.has_wgmma:
         pytest.skip("needs wgmma")
-    weight = exact.random_weight(300, 1152 * split, device=cuda.device)
+    weight = exact.random_weight(300, 1152 * split)
     packed = cuda.pack(weight)
     for tokens in (*tiling._SHORT_BLOCKS, *tiling._LONG_BLOCKS):
         chosen = tiling.Cut(tokens, split).tiling(describe(packed), processors=2)
@@ -60,9 +60,9 @@ def test_every_block_shape_on_hopper(cuda, split, monkeypatch):
 @pytest.mark.parametrize("dense", [False, True])
 def test_bias_addend_and_gate(cuda, gate, dense):
     n, k = 390 if gate else 391, 1024
-    weight = exact.random_weight(n, k, device=cuda.device)
+    weight = exact.random_weight(n, k)
     if dense:
-        weight = weight.dequantize().to(cuda.dtype)
+        weight = weight.dequantize().to(cuda.dtype).to(cuda.device)
     packed = weight if dense else cuda.pack(weight)
     for tokens in (1, 21, 131, 270):
         x = exact.with_outliers(tokens, k, cuda.dtype, cuda.device)
@@ -73,8 +73,8 @@ def test_bias_addend_and_gate(cuda, gate, dense):
 
 
 def test_logits_stay_in_float32(cuda):
-    weight = exact.random_weight(1001, 256, 8, 32, cuda.device)
-    dense = weight.dequantize().to(cuda.dtype)
+    weight = exact.random_weight(1001, 256, 8, 32)
+    dense = weight.dequantize().to(cuda.dtype).to(cuda.device)
     x = exact.with_outliers(5, 256, cuda.dtype, cuda.device)
     for stored, plain in ((cuda.pack(weight), weight), (dense, dense)):
         found = cuda.logits(x, stored)
@@ -83,14 +83,15 @@ def test_logits_stay_in_float32(cuda):
 
 
 def test_float16_scales_lose_nothing_in_bfloat16(cuda):
-    weight = exact.random_weight(256, 256, device=cuda.device)
+    weight = exact.random_weight(256, 256)
     found = cuda.linear(torch.eye(256, device=cuda.device, dtype=cuda.dtype), cuda.pack(weight))
     expected = weight.dequantize().T
-    assert ((found - expected).abs() <= 0.51 * torch.finfo(cuda.dtype).eps * expected.abs()).all()
+    limit = 0.51 * torch.finfo(cuda.dtype).eps * expected.abs()
+    assert ((found.cpu() - expected).abs() <= limit).all()
 
 
 def test_sums_beyond_float16_are_kept(cuda):
-    weight = exact.random_weight(128, 4096, device=cuda.device)
+    weight = exact.random_weight(128, 4096)
     weight.values[:, :2048], weight.values[:, 2048:], weight.zeros[:] = 15, 1, 8
     weight.scales[:] = 1
     x = torch.full((2, 4096), 14000, device=cuda.device, dtype=cuda.dtype)
@@ -99,14 +100,14 @@ def test_sums_beyond_float16_are_kept(cuda):
 
 @pytest.mark.parametrize("tokens", [3, 100, 1100])
 def test_a_block_that_takes_several_pieces(cuda, tokens):
-    weight = exact.random_weight(70_000, 384, device=cuda.device)
+    weight = exact.random_weight(70_000, 384)
     x = exact.with_outliers(tokens, 384, cuda.dtype, cuda.device)
     exact.assert_rounded(cuda.linear(x, cuda.pack(weight)), exact.linear(x, weight), cuda.dtype)
 
 
 @pytest.mark.parametrize(("n", "k"), [(16384, 128), (128, 16384)])
 def test_offsets_past_2_to_the_31(cuda, n, k):
-    weight = exact.random_weight(n, k, device=cuda.device, shuffled=k > n)
+    weight = exact.random_weight(n, k, shuffled=k > n)
     x = torch.zeros(131_080, k, device=cuda.device, dtype=cuda.dtype)
     x[-20:] = exact.with_outliers(20, k, cuda.dtype, cuda.device)
     found = cuda.linear(x, cuda.pack(weight))[-20:]

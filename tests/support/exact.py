@@ -1,4 +1,7 @@
-"""Random inputs for the kernels, and their right answers in float64."""
+"""Random inputs for the kernels, and their right answers in float64.
+
+All of it is computed on the CPU, so that under compute-sanitizer the time goes to our kernels.
+"""
 
 import torch
 
@@ -7,30 +10,31 @@ from shard.kernels.batch import BLOCK_SIZE, PADDING_ROW, Batch
 from shard.kernels.weights import QuantizedWeight
 
 
-def random_weight(n, k, bits=4, group_size=128, device="cpu", shuffled=False):
+def random_weight(n, k, bits=4, group_size=128, shuffled=False):
     groups = (n, -(-k // group_size))
     return QuantizedWeight(
-        values=torch.randint(1 << bits, (n, k), dtype=torch.uint8, device=device),
-        scales=((torch.rand(groups, device=device) + 0.1) / (1 << bits) / 8).half(),
-        zeros=torch.randint(1 << bits, groups, dtype=torch.uint8, device=device),
+        values=torch.randint(1 << bits, (n, k), dtype=torch.uint8),
+        scales=((torch.rand(groups) + 0.1) / (1 << bits) / 8).half(),
+        zeros=torch.randint(1 << bits, groups, dtype=torch.uint8),
         group_size=group_size,
         bits=bits,
-        input_order=torch.randperm(k, device=device).int() if shuffled else None,
+        input_order=torch.randperm(k).int() if shuffled else None,
     )
 
 
 def with_outliers(rows, columns, dtype, device):
-    x = torch.randn(rows, columns, device=device)
+    x = torch.randn(rows, columns)
     x[:, ::97] *= 30
-    return x.to(dtype)
+    return x.to(dtype).to(device)
 
 
 def linear(x, weight, bias=None, addend=None, gate=None):
+    x = x.cpu()
     if isinstance(weight, QuantizedWeight):
         x = x if weight.input_order is None else x[:, weight.input_order.long()]
         weight = weight.dequantize()
-    y = x.double() @ weight.double().T
-    y += sum(term.double() for term in (bias, addend) if term is not None)
+    y = x.double() @ weight.cpu().double().T
+    y += sum(term.cpu().double() for term in (bias, addend) if term is not None)
     if gate is Gate.SILU:
         return torch.nn.functional.silu(y[:, 0::2]) * y[:, 1::2]
     if gate is Gate.GELU_TANH:
@@ -42,7 +46,7 @@ def assert_rounded(found, expected, dtype, roundings=2):
     """Allow a few roundings to `dtype`, of a value as large as the largest in its row."""
     assert found.shape == expected.shape
     limit = roundings * torch.finfo(dtype).eps * expected.abs().amax(-1, keepdim=True)
-    excess = (found.double() - expected).abs() - limit
+    excess = (found.cpu().double() - expected).abs() - limit
     assert (excess <= 1e-7).all(), f"{(~(excess <= 1e-7)).sum()} values are off, by {excess.max()}"
 
 
@@ -58,18 +62,18 @@ class Conversations:
         self.pool = torch.empty(shape, dtype=kv_dtype or dtype, device=device)
         self.pool[:, :, first_block:].view(torch.uint8).fill_(0xFF)
         columns = (spec.heads + 2 * spec.kv_heads) * spec.head_size
-        self.qkv = [torch.randn(length, columns, device=device).to(dtype) for length in lengths]
+        self.qkv = [torch.randn(length, columns).to(dtype) for length in lengths]
         self.expected = [self._attend(qkv) for qkv in self.qkv]
 
     def step(self, decodes=(), chunks=(), has_drafts=False, padding=0):
         """Return (qkv, batch, right answer) for decodes (row, position) and chunks (row, range)."""
         tokens = [*decodes, *((row, position) for row, span in chunks for position in span)]
         tokens += [(PADDING_ROW, 0)] * padding
-        rows, positions = torch.tensor(tokens, dtype=torch.int32).T.contiguous().to(self.device)
+        rows, positions = torch.tensor(tokens, dtype=torch.int32).T.contiguous()
         sizes = torch.tensor([len(decodes), *(len(span) for _, span in chunks)])
         batch = Batch(
-            positions=positions,
-            rows=rows,
+            positions=positions.to(self.device),
+            rows=rows.to(self.device),
             block_table=self.table,
             kv_pool=self.pool,
             decode_tokens=len(decodes),
@@ -77,18 +81,18 @@ class Conversations:
             chunk_bounds=sizes.cumsum(0).int().to(self.device) if chunks else None,
             longest_chunk=int(sizes[1:].max()) if chunks else 0,
         )
-        starts = torch.tensor([0, *map(len, self.qkv)], device=self.device).cumsum(0)
+        starts = torch.tensor([0, *map(len, self.qkv)]).cumsum(0)
         at = starts[rows.clamp(min=0).long()] + positions
         expected = torch.cat(self.expected)[at] * (rows != PADDING_ROW).unsqueeze(1)
-        return torch.cat(self.qkv)[at], batch, expected
+        return torch.cat(self.qkv)[at].to(self.device), batch, expected
 
     def _attend(self, qkv):
         spec = self.spec
         heads = qkv.double().view(len(qkv), -1, spec.head_size).transpose(0, 1)
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads])
         if norm := spec.head_norm:
-            q = q * (q.square().mean(-1, True) + norm.eps).rsqrt() * norm.query_weight
-            k = k * (k.square().mean(-1, True) + norm.eps).rsqrt() * norm.key_weight
+            q = q * (q.square().mean(-1, True) + norm.eps).rsqrt() * norm.query_weight.cpu()
+            k = k * (k.square().mean(-1, True) + norm.eps).rsqrt() * norm.key_weight.cpu()
         if spec.rotary:
             q, k = self._rotate(q), self._rotate(k)
         shared = spec.heads // spec.kv_heads
@@ -96,15 +100,15 @@ class Conversations:
         scores = q @ k.mT * spec.scale
         if spec.soft_cap:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
-        positions = torch.arange(len(qkv), device=self.device)
+        positions = torch.arange(len(qkv))
         age = positions[:, None] - positions
         scores.masked_fill_((age < 0) | (age >= (spec.window or len(qkv))), -torch.inf)
         return (scores.softmax(-1) @ v).transpose(0, 1).flatten(1)
 
     def _rotate(self, x):
-        table = self.spec.rotary.table[: x.shape[1]].double()
+        table = self.spec.rotary.table[: x.shape[1]].cpu().double()
         size = table.shape[1]
-        dimensions = torch.arange(size, device=self.device)
+        dimensions = torch.arange(size)
         real, imaginary = (
             dimensions.view(-1, 2).T if self.spec.rotary.interleaved else dimensions.view(2, -1)
         )
