@@ -67,6 +67,8 @@ class Settings:
     chunked_prefill: bool = True
     cuda_graphs: bool = True
     speculate: int = 0
+    steps_per_call: int = 1
+    """The most decode steps that answer one Decode, if the device has finished them already."""
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0
 
@@ -168,6 +170,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "max_total_tokens": (2, _MAX_TOKENS),
     "max_batch_size": (1, _ANY),
     "speculate": (0, MAX_SPECULATE),
+    "steps_per_call": (1, 16),
     "watermark_gamma": (0, 1),
     "watermark_delta": (-100, 100),
     "adapter_memory_fraction": (0, 1),

@@ -25,6 +25,8 @@ class Case:
     repeats: int
     temperature: float = 0.0
     top_p: float = 1.0
+    spare_steps: int = 0
+    """Untimed steps at the end, which keep the batch full when a call brings several."""
 
 
 CASES = (

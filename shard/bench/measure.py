@@ -48,7 +48,7 @@ async def measure(router: Router, case: Case, prompts: Sequence[Sequence[Prompt]
 
 
 def _new_tokens(case: Case, capacity: Capacity) -> int:
-    return 1 + case.steps + _head_start(case, capacity)
+    return 1 + case.steps + case.spare_steps + _head_start(case, capacity)
 
 
 def _head_start(case: Case, capacity: Capacity) -> int:

@@ -49,7 +49,10 @@ def bench(
     from shard.bench.session import check_logprobs, time_cases
 
     chosen = select_cases(cases, repeats, steps)
-    to_check = [c for c in select_cases(check, repeats, steps) if c in chosen and not c.temperature]
+    spare = 2 * (settings.steps_per_call - 1)
+    chosen = [replace(c, spare_steps=spare) if c.kind == "decode" else c for c in chosen]
+    checked_names = {case.name for case in select_cases(check)}
+    to_check = [case for case in chosen if case.name in checked_names and not case.temperature]
     settings = replace(settings, prefix_caching=False, max_prefill_tokens=max_prefill_tokens)
     limits = Limits(max_prefill_tokens, settings.max_input_tokens, settings.max_total_tokens)
     try:

@@ -121,6 +121,11 @@ _GENERATION = (
         names=("--speculate", "--speculative-tokens"),
     ),
     Flag(
+        "steps_per_call",
+        int,
+        "Answer a Decode with up to this many steps, when the GPU is faster than the calls.",
+    ),
+    Flag(
         "watermark_gamma",
         float,
         "The share of tokens that a watermark favours.",

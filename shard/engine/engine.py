@@ -255,6 +255,7 @@ class Engine:
             self._worker.note_progress,
             overlap=self._runner.asynchronous,
             depth=1 if plan.offloaded else _DEPTH,
+            most_turns=self._settings.steps_per_call,
         )
         self._publish(plan, time.perf_counter() - started)
         return self._scheduler

@@ -64,6 +64,15 @@ class Pipeline:
             while not sequence.turns[0].ready:
                 self._read()
 
+    def unfinished_steps(self) -> int:
+        """How many steps the device has yet to finish."""
+        return sum(not step.flight.done for step in self._launched)
+
+    def read_finished(self) -> None:
+        """Read the other steps, without waiting."""
+        for _ in range(len(self._launched) - self.unfinished_steps()):
+            self._read()
+
     def _catch_up(self, sequences: list[Sequence]) -> None:
         """Near the end of its slots, a sequence must know how many of its drafts were right."""
         if drafts := self._speculate:

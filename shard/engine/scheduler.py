@@ -28,6 +28,9 @@ class Scheduler:
     With `overlap`, up to `depth` later turns are launched before the present one is waited for.
     That would only delay the answer on a device that computes as it is called, so there
     `run_ahead` launches one afterwards.
+
+    A Decode that finds several turns finished takes up to `most_turns` of them, and as many more
+    are launched. So the device stays busy even if a round trip takes longer than a step.
     """
 
     def __init__(
@@ -39,10 +42,12 @@ class Scheduler:
         *,
         overlap: bool,
         depth: int,
+        most_turns: int,
     ) -> None:
         self.roster = roster
         self._pipeline = Pipeline(run, roster, metrics, on_progress)
         self._metrics, self._overlap, self._depth = metrics, overlap, depth
+        self._most_turns = most_turns if overlap else 1
         self._batches: dict[int, _Batch] = {}
         self._answered: _Batch | None = None
 
@@ -60,7 +65,7 @@ class Scheduler:
         queued = any(each.waiting for other in self._batches.values() for each in other.sequences)
         self.roster.admit(newcomers, batch.sequences, queued)
         batch.sequences = batch.sequences + newcomers
-        return self._answer(kept_id, depth=1, concat_ns=None if cached_id is None else 0)
+        return self._answer(kept_id, depth=1, turns=1, concat_ns=None if cached_id is None else 0)
 
     def decode(self, batch_ids: list[int]) -> Reply:
         started = time.perf_counter_ns()
@@ -73,8 +78,10 @@ class Scheduler:
         concat_ns = time.perf_counter_ns() - started if batches else None
         previous = kept.answered_at
         self.roster.admit_waiting(kept.sequences)
-        reply = self._answer(batch_ids[0], self._depth, concat_ns)
-        self._metrics.time_per_token.observe(kept.answered_at - previous)
+        turns = self._finished_turns(kept.sequences)
+        reply = self._answer(batch_ids[0], self._depth, turns, concat_ns)
+        for _ in range(turns):
+            self._metrics.time_per_token.observe((kept.answered_at - previous) / turns)
         return reply
 
     def probe(self, sequence: Sequence) -> Generation | None:
@@ -116,7 +123,14 @@ class Scheduler:
             raise UnknownBatchError(f"There is no batch {batch_id}.")
         return self._batches[batch_id]
 
-    def _answer(self, batch_id: int, depth: int, concat_ns: int | None) -> Reply:
+    def _finished_turns(self, sequences: list[Sequence]) -> int:
+        """How many turns to answer with. Only a guess, since a turn may take several steps."""
+        if self._most_turns == 1:
+            return 1
+        launched = max((len(each.turns) for each in sequences), default=0)
+        return max(1, min(launched - self._pipeline.unfinished_steps(), self._most_turns))
+
+    def _answer(self, batch_id: int, depth: int, turns: int, concat_ns: int | None) -> Reply:
         batch, pipeline = self._batches[batch_id], self._pipeline
         started, read_before = time.perf_counter_ns(), pipeline.reading_ns
         try:
@@ -126,35 +140,41 @@ class Scheduler:
             if owed := [sequence for sequence in placed if not sequence.turns]:
                 pipeline.launch_turn(owed)
             if self._overlap:
-                self._launch_ahead(placed, depth, unanswered=1)
+                self._launch_ahead(placed, depth, unanswered=turns)
             pipeline.wait_for_turn(placed)
+            if turns > 1:
+                pipeline.read_finished()
         except BaseException:
             self.clear(batch_id)  # a router does not always clear a batch that has failed
             raise
         self._answered = None if self._overlap else batch
-        generations = self._deliver(batch_id)
+        generations = self._deliver(batch_id, turns)
         decode_ns = pipeline.reading_ns - read_before
         forward_ns = time.perf_counter_ns() - started - decode_ns
         return Reply(generations, self._describe(batch_id), forward_ns, decode_ns, concat_ns)
 
     def _launch_ahead(self, sequences: list[Sequence], depth: int, unanswered: int) -> None:
-        """Launch turns for all together, until each has `depth` beyond the `unanswered` ones."""
+        """Launch turns for all together, until each has `depth` beyond the `unanswered` ones.
+
+        A call that takes several turns was late by as many, and the next is expected to be too.
+        """
+        extra = max(0, unanswered - 1)
         while going := [sequence for sequence in sequences if sequence.wants_more]:
             # A second chunk would keep a new request waiting, and a second guide the answer.
             if any(sequence.unlaunched or sequence.guided for sequence in going):
-                depth = 1
-            ahead = [len(sequence.turns) - unanswered for sequence in going]
+                depth, extra = 1, 0
+            ahead = [len(sequence.turns) - unanswered - extra for sequence in going]
             if min(ahead) >= depth or max(ahead) >= self._depth:
                 return
             self._pipeline.launch_turn(going)
 
-    def _deliver(self, batch_id: int) -> list[Generation]:
-        """Take the oldest turn of each request, and let go of those that it ends."""
+    def _deliver(self, batch_id: int, turns: int) -> list[Generation]:
+        """Take the oldest turns of each request, and let go of those that they end."""
         batch = self._batches[batch_id]
         now = batch.answered_at = time.perf_counter()
         generations, finished, tokens = [], [], 0
         for sequence in batch.sequences:
-            if sequence.waiting or (generation := sequence.turns.popleft().generation) is None:
+            if sequence.waiting or (generation := sequence.take_turns(turns)) is None:
                 continue
             generations.append(generation)
             tokens += len(generation.tokens)

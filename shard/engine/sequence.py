@@ -111,6 +111,19 @@ class Sequence:
                     break
         return generation
 
+    def take_turns(self, most: int) -> Generation | None:
+        """Remove the oldest turn, and up to `most` in all that are ready. Returns them as one."""
+        generation = self.turns.popleft().generation
+        for _ in range(most - 1):
+            if generation is None or not self.turns or not (later := self.turns[0].generation):
+                break
+            self.turns.popleft()
+            generation.tokens += later.tokens
+            if generation.top_tokens is not None:
+                generation.top_tokens += later.top_tokens or []
+            generation.finish = later.finish
+        return generation
+
     def fail(self, fault: Fault, generation: Generation) -> None:
         """End `generation`, and the request, with an EOS that has no text.
 

@@ -69,7 +69,7 @@ class Finish:
 
 @dataclass(slots=True)
 class Generation:
-    """What one step gave one request: at least one token."""
+    """What one call gave one request: at least one token."""
 
     request_id: int
     tokens: list[Token]

@@ -48,6 +48,11 @@ class Flight:
             tensors["scores"] = scores
         self._download = Download(tensors, packed.device)
 
+    @property
+    def done(self) -> bool:
+        """Whether `wait` would return at once."""
+        return self._download.done
+
     def wait(self) -> Outcome:
         """Wait for this step, but not for those behind it."""
         arrived = self._download.wait()

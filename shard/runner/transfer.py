@@ -53,6 +53,10 @@ class Download:
             self._arrived = torch.cuda.Event()
             self._arrived.record(torch.cuda.current_stream(device))
 
+    @property
+    def done(self) -> bool:
+        return self._arrived is None or self._arrived.query()
+
     def wait(self) -> dict[str, Tensor]:
         """Wait for these copies, but not for work that was queued behind them."""
         if self._arrived is not None:

@@ -144,8 +144,9 @@ class AnyRouter(RuleBasedStateMachine):
         {"overlap": False, "max_batch_size": 16},
         {"overlap": True, "max_batch_size": 16, "speculate": 3},
         {"overlap": True, "max_batch_size": 3, "step_tokens": 24, "speculate": 2},
+        {"overlap": True, "max_batch_size": 3, "speculate": 1, "steps_per_call": 4},
     ],
-    ids=["plain", "ahead with drafts", "in slices"],
+    ids=["plain", "ahead with drafts", "in slices", "several steps a call"],
 )
 def test_any_router(routers, engine):
     router = routers(**engine)

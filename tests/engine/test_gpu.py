@@ -12,6 +12,7 @@ from tests.support.checkpoints import assert_logprobs_close
 pytestmark = pytest.mark.gpu
 
 ON_GPU = {"device": "cuda", "dtype": "float16", "max_batch_size": 24}
+WAYS = {"plain": {}, "drafts": {"speculate": 3}, "several steps a call": {"steps_per_call": 4}}
 EVERY_OPTION = {
     "temperature": 0.9,
     "top_k": 10,
@@ -24,9 +25,9 @@ EVERY_OPTION = {
 }
 
 
-@pytest.fixture(params=[0, 3], ids=["plain", "drafts"])
+@pytest.fixture(params=WAYS.values(), ids=WAYS.keys())
 def router(routers, request):
-    return routers(**ON_GPU, speculate=request.param)
+    return routers(**ON_GPU, **request.param)
 
 
 def mixed_traffic(router):

@@ -51,6 +51,25 @@ def test_later_steps_are_queued_before_each_wait_and_need_nothing_sent(router, e
         router.assert_right(request)
 
 
+@pytest.mark.parametrize(
+    ("late", "sizes"), [(True, [1, 1, 2, 3, 4, 4, 4, 1]), (False, [1] * 20)], ids=["late", "early"]
+)
+def test_a_decode_takes_as_many_steps_as_have_finished(routers, monkeypatch, late, sizes):
+    router = routers(overlap=True, max_batch_size=16, steps_per_call=4)
+    monkeypatch.setattr(Flight, "done", late)
+    counted = router.metric("time_per_token_seconds_count")
+    long, short = (router.request(TEXT[:9], new, sampling={"top_n": 2}) for new in (20, 6))
+    router.run(long, short)
+    assert [len(each.tokens) for each in router.generations[long.id]] == sizes
+    assert router.metric("time_per_token_seconds_count") - counted == 19
+    for request in (long, short):
+        router.assert_right(request)
+        likeliest = [
+            top[0].id for each in router.generations[request.id] for top in each.top_tokens
+        ]
+        assert likeliest == router.ids(request)
+
+
 def test_a_new_prompt_is_queued_behind_the_steps_ahead_without_waiting_for_them(router, events):
     router.prefill(0, [router.request(TEXT[:5], 20)])
     router.decode(0)
