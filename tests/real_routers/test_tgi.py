@@ -15,6 +15,7 @@ from tests.real_routers.binaries import named_by, real_launcher, real_router
 from tests.real_routers.chats import assert_calls_a_tool, download_smollm2
 from tests.support.checkpoints import CHECKPOINTS, assert_logprobs_close, expected_cases
 from tests.support.shards import child_shard, free_port, wait_until
+from tests.support.traces import collector
 
 ROUTER = named_by("NIBBLE_TGI_ROUTER")
 
@@ -219,3 +220,28 @@ def test_the_launcher_starts_and_stops_the_shard(flags):
         answer = client.generate(case["prompt"], max_new_tokens=24)
         assert answer.generated_text == case["greedy_text"]
         assert launcher.get("/health")[0] == 200
+
+
+def _parents(received):
+    """The name of each span, with that of its parent in the same trace."""
+    spans = {(span.trace_id, span.span_id): span for _, span in received}
+    return {
+        (span.name, parent.name)
+        for span in spans.values()
+        if (parent := spans.get((span.trace_id, span.parent_span_id)))
+    }
+
+
+def test_the_shards_spans_are_children_of_the_routers():
+    binary = ROUTER.with_name("text-generation-launcher")
+    service = "generate.v3.TextGenerationService"
+    wanted = {(f"{service}/Prefill", "prefill"), (f"{service}/Decode", "decode")}
+    with (
+        collector() as (url, received),
+        real_launcher(
+            binary, CHECKPOINTS / "awq-gemm", *_private(), f"--otlp-endpoint={url}"
+        ) as launcher,
+    ):
+        text_generation.Client(launcher.url, timeout=600).generate("The", max_new_tokens=3)
+        # A router that traces can hang when told to stop, and then loses its last spans.
+        wait_until(lambda: wanted <= _parents(received), 60)

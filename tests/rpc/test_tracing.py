@@ -1,9 +1,7 @@
 """Spans reach a real OTLP receiver, inside the router's trace."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
 from nibble_proto import tgi_pb2
@@ -11,26 +9,14 @@ from shard.errors import SettingsError
 from shard.rpc.tracing import Tracer
 from tests.support.routers import TgiRouter, error_of
 from tests.support.shards import local_shard
+from tests.support.traces import collector
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
 
 def test_a_span_continues_the_routers_trace():
-    package = "opentelemetry.proto.collector.trace.v1"
-    messages = pytest.importorskip(f"{package}.trace_service_pb2", reason="needs the otlp extra")
-    stubs = pytest.importorskip(f"{package}.trace_service_pb2_grpc")
-    received = []
-
-    class Collector(stubs.TraceServiceServicer):
-        def Export(self, request, context):
-            received.extend(request.resource_spans)
-            return messages.ExportTraceServiceResponse()
-
-    collector = grpc.server(ThreadPoolExecutor(1))
-    stubs.add_TraceServiceServicer_to_server(Collector(), collector)
-    endpoint = f"http://127.0.0.1:{collector.add_insecure_port('127.0.0.1:0')}"
-    collector.start()
     with (
+        collector() as (endpoint, received),
         local_shard(otlp_endpoint=endpoint, otlp_service_name="toy") as shard,
         TgiRouter(shard.socket) as router,
     ):
@@ -38,14 +24,12 @@ def test_a_span_continues_the_routers_trace():
             tgi_pb2.InfoRequest(), metadata=[("traceparent", f"00-{TRACE}-{PARENT}-01")]
         )
         error_of(router.decode, tgi_pb2.CachedBatch(id=404))
-    collector.stop(0).wait()
 
-    info, decode = (span for each in received for span in each.scope_spans[0].spans)
+    (service, info), (_, decode) = received
     assert info.name == "generate.v3.TextGenerationService/Info"
     assert (info.trace_id.hex(), info.parent_span_id.hex()) == (TRACE, PARENT)
     assert decode.status.code == decode.status.STATUS_CODE_ERROR
-    resource = {item.key: item.value.string_value for item in received[0].resource.attributes}
-    assert resource["service.name"] == "toy"
+    assert service == "toy"
 
 
 def test_without_the_extra_the_flag_is_refused(monkeypatch):
