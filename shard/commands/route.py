@@ -153,7 +153,7 @@ async def _serve(router: "Router", front: "FrontSettings") -> None:
             await last.enter_async_context(router)
             host = f"[{front.host}]" if ":" in front.host else front.host
             url = f"http://{host}:{port}/v1"
-            logger.info("Serving {} at {}, once the shard is ready.", front.model, url)
+            logger.info("Serving {} at {}, once the shard has warmed up.", front.model, url)
             with suppress(asyncio.CancelledError):
                 await router.watch()
             task.uncancel()
