@@ -23,6 +23,7 @@ import text_generation  # noqa: E402
 
 pytestmark = [pytest.mark.timeout(1800), pytest.mark.filterwarnings("ignore:The `dict` method")]
 
+LAUNCHER = ROUTER.with_name("text-generation-launcher")
 PREFILL_BUDGET = 96
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -213,9 +214,8 @@ def test_a_shard_restarted_under_the_router_serves_again(tmp_path_factory):
 
 @pytest.mark.parametrize("flags", [(), ("--num-shard=2", "--speculate=2")], ids=["one", "two"])
 def test_the_launcher_starts_and_stops_the_shard(flags):
-    binary = ROUTER.with_name("text-generation-launcher")
     case = expected_cases("awq-gemm")[0]
-    with real_launcher(binary, CHECKPOINTS / "awq-gemm", *_private(), *flags) as launcher:
+    with real_launcher(LAUNCHER, CHECKPOINTS / "awq-gemm", *_private(), *flags) as launcher:
         client = text_generation.Client(launcher.url, timeout=600)
         answer = client.generate(case["prompt"], max_new_tokens=24)
         assert answer.generated_text == case["greedy_text"]
@@ -233,13 +233,12 @@ def _parents(received):
 
 
 def test_the_shards_spans_are_children_of_the_routers():
-    binary = ROUTER.with_name("text-generation-launcher")
     service = "generate.v3.TextGenerationService"
     wanted = {(f"{service}/Prefill", "prefill"), (f"{service}/Decode", "decode")}
     with (
         collector() as (url, received),
         real_launcher(
-            binary, CHECKPOINTS / "awq-gemm", *_private(), f"--otlp-endpoint={url}"
+            LAUNCHER, CHECKPOINTS / "awq-gemm", *_private(), f"--otlp-endpoint={url}"
         ) as launcher,
     ):
         text_generation.Client(launcher.url, timeout=600).generate("The", max_new_tokens=3)
