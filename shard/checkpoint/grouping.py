@@ -25,7 +25,7 @@ class Grouping:
 
     def describe(self, rows: int, bits: int) -> MatrixInfo:
         """Tell what `apply` would return for so many rows."""
-        return MatrixInfo((rows, self.width), bits, self.group_size, self.order is not None)
+        return MatrixInfo((rows, self.width), bits, self.group_size)
 
     def outline(self, rows: int, bits: int) -> QuantizedWeight:
         """Return the same on the meta device. The order is real, since fusing depends on it."""

@@ -23,7 +23,6 @@ class MatrixInfo:
     shape: tuple[int, int]  # N and K, with any columns that fill up uneven groups
     bits: int | None = None  # None for a dense matrix
     group_size: int | None = None
-    reordered: bool = False  # whether it has an `input_order`
 
 
 def can_fuse(matrices: Sequence[Matrix]) -> bool:

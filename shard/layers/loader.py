@@ -17,11 +17,11 @@ from shard.checkpoint import (
     take_rows,
 )
 from shard.kernels.backend import Backend, Gate
-from shard.kernels.weights import QuantizedWeight, Weight
+from shard.kernels.weights import Weight
 from shard.layers.embedding import Embedding, OutputHead
 from shard.layers.group import Group
 from shard.layers.placement import Layer, Placement
-from shard.layers.projection import Part, Projection, reordered
+from shard.layers.projection import Part, Projection, detach_order, reordered
 from shard.layers.split import length, share, shares
 
 _ALIGNMENT = 32  # kernels like rows and columns in multiples of this
@@ -98,15 +98,12 @@ class Loader:
         self, gate: Source, up: Source, down: Source, activation: Gate
     ) -> tuple[Projection, Projection]:
         """The two projections of a gated MLP."""
-        pair, last = [self._matrix(gate), self._matrix(up)], self._matrix(down)
-        order = last.input_order if isinstance(last, QuantizedWeight) else None
-        if isinstance(last, Tensor) or order is None or len(order) != length(down.column_span):
-            order = None
-        else:
+        pair = [self._matrix(gate), self._matrix(up)]
+        last, order = detach_order(self._matrix(down), length(down.column_span))
+        if order is not None:
             # If gate and up give their outputs in the order that down wants, it needs no gather.
             order = order.long()
             pair = [take_rows(matrix, order) for matrix in pair]
-            last = replace(last, input_order=None)
         return (
             self._projection((gate, up), pair, activation, row_order=order),
             self._summed_projection(down, last, column_order=order),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,8 +10,10 @@ from torch import Tensor
 from shard.kernels.backend import Backend, Gate
 from shard.kernels.batch import Batch
 from shard.kernels.reference import apply_gate
-from shard.kernels.weights import PackedWeight, Weight
+from shard.kernels.weights import PackedWeight, QuantizedWeight, Weight
 from shard.layers.group import Group
+
+Quantized = TypeVar("Quantized", QuantizedWeight, PackedWeight)
 
 Correction = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Takes x [T, inputs], adapter slots [T] and an addend [T, outputs] or None, and returns that
@@ -56,14 +59,11 @@ class Projection:
 
     def take_input_order(self) -> Tensor | None:
         """If the matrix permutes its inputs, leave that to the caller, and return the order."""
-        weight, *others = self.weights
-        if others or not isinstance(weight, PackedWeight):
+        columns = self.parts[0].columns
+        if len(self.weights) > 1 or not isinstance(columns, slice):
             return None
-        order = weight.input_order
-        if order is None or len(order) != self.inputs:  # uneven groups name some inputs twice
-            return None
-        self.weights = (replace(weight, input_order=None),)
-        columns = reordered(self.parts[0].columns, order)
+        weight, order = detach_order(self.weights[0], self.inputs)
+        self.weights, columns = (weight,), reordered(columns, order)
         self.parts = tuple(replace(part, columns=columns) for part in self.parts)
         return order
 
@@ -78,10 +78,19 @@ class Projection:
         return y if self.gate is None else apply_gate(y, self.gate).to(x.dtype)
 
 
-def reordered(span: slice | Tensor, order: Tensor | None) -> slice | Tensor:
+def detach_order(
+    matrix: Quantized | Tensor, inputs: int
+) -> tuple[Quantized | Tensor, Tensor | None]:
+    """Take off a matrix's input order, unless uneven groups make it name some inputs twice."""
+    if isinstance(matrix, Tensor) or (order := matrix.input_order) is None or len(order) != inputs:
+        return matrix, None
+    return replace(matrix, input_order=None), order
+
+
+def reordered(span: slice, order: Tensor | None) -> slice | Tensor:
     """Some rows or columns of a `Part`, in another order."""
     if order is None:
         return span
     # A dry run of the loader has orders without values.
     places = torch.arange(len(order)) if order.is_meta else order.cpu()
-    return places + span.start if isinstance(span, slice) else span[places]
+    return places + span.start

@@ -58,7 +58,7 @@ def test_any_block_of_any_shape_is_exact(tmp_path_factory, name, data):
     assert matrix.group_size % 32 == 0 or matrix.group_size == matrix.values.shape[1]
     assert int(matrix.values.max()) < 2**ints.bits
     assert checkpoint.describe(LAYER, (n, k), **block) == MatrixInfo(
-        tuple(matrix.values.shape), ints.bits, matrix.group_size, matrix.input_order is not None
+        tuple(matrix.values.shape), ints.bits, matrix.group_size
     )
     outline = checkpoint.matrix(LAYER, (n, k), **block, device="meta")
     assert (outline.values.shape, outline.zeros.shape) == (matrix.values.shape, matrix.zeros.shape)
