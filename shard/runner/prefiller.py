@@ -18,7 +18,7 @@ from shard.models import Model
 from shard.runner.commands import Step
 from shard.runner.graphs import Graphs
 from shard.runner.tables import Samples, Tables
-from shard.runner.transfer import stage, upload
+from shard.runner.transfer import Upload
 
 _FRAME_TOKENS = (32, 64, 128, 256, 384, 512, GRAPHED_PROMPT_TOKENS)
 _FRAME_DECODING = (0, 32)
@@ -52,7 +52,7 @@ class Prefiller:
     def __init__(self, model: Model, kv_pool: Tensor, tables: Tables, limits: Limits) -> None:
         self._model, self._kv_pool, self._tables, self._limits = model, kv_pool, tables, limits
         self._device = kv_pool.device
-        self._inputs: dict[_Frame, tuple[Tensor, ...]] = {}  # the smallest frame comes first
+        self._inputs: dict[_Frame, Upload] = {}  # the smallest frame comes first
         self._graphs: Graphs[_Frame, Samples] = Graphs()
 
     def prepare(self, adapters: bool, *, capture: bool) -> int:
@@ -61,7 +61,7 @@ class Prefiller:
         for tokens, decoding, adapted in product(_FRAME_TOKENS, _FRAME_DECODING, {False, adapters}):
             if decoding < tokens <= self._limits.step_tokens:
                 frame = _Frame(tokens, decoding, _FRAME_CHUNKS, tokens - decoding, adapted)
-                self._inputs[frame] = upload(_lay_out(nothing, frame), self._device)
+                self._inputs[frame] = Upload(_lay_out(nothing, frame), self._device)
         self._graphs.prepare(self._framed, reversed(self._inputs), capture=capture)
         return len(self._inputs)
 
@@ -71,17 +71,16 @@ class Prefiller:
         if any(chunk.scored for chunk in step.chunks):
             samples, scores = self._scored(step, exact)
         elif frame := next((each for each in self._inputs if each.holds(exact)), None):
-            for target, values in zip(self._inputs[frame], _lay_out(step, frame), strict=True):
-                target.copy_(stage(values, self._device), non_blocking=True)
+            self._inputs[frame].overwrite(_lay_out(step, frame))
             samples = self._graphs.run(self._framed, frame)
         else:
-            samples = self._forward(exact, *upload(_lay_out(step, exact), self._device))
+            samples = self._forward(exact, *Upload(_lay_out(step, exact), self._device).parts)
         count = len(step.decoding) + sum(chunk.final for chunk in step.chunks)
         hidden, rows, positions, _ = samples
         return Samples(hidden[:count], rows[:count], positions[:count]), scores
 
     def _framed(self, frame: _Frame) -> Samples:
-        return self._forward(frame, *self._inputs[frame])
+        return self._forward(frame, *self._inputs[frame].parts)
 
     def _forward(
         self, frame: _Frame, rows: Tensor, positions: Tensor, bounds: Tensor, outputs: Tensor
@@ -108,7 +107,7 @@ class Prefiller:
         scored = [
             at + np.arange(chunk.scored) for chunk, at in zip(step.chunks, starts, strict=False)
         ]
-        inputs = upload([*layout, np.concatenate([sampled, *scored])], self._device)
+        inputs = Upload([*layout, np.concatenate([sampled, *scored])], self._device).parts
         samples, first = self._forward(frame, *inputs), len(sampled)
         targets = self._tables.tokens[samples.rows[first:], samples.positions[first:] + 1]
         size = self._limits.logit_rows  # all their logits would not fit

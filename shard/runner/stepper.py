@@ -16,7 +16,7 @@ from shard.runner.flight import Flight, pack, ranked_entries
 from shard.runner.graphs import Graphs, bucket_sizes
 from shard.runner.prefiller import Prefiller
 from shard.runner.tables import Samples, Tables
-from shard.runner.transfer import stage, upload
+from shard.runner.transfer import Upload, stage
 
 _MOST_DRAFTED_TOKENS = 64
 """Up to here a step is bound by reading the weights, so that checking drafts is nearly free."""
@@ -74,8 +74,10 @@ class Stepper:
     def _start(self, step: Step) -> Flight | None:
         if step.seats:
             self._tables.seat(step.seats)
-            self._sampler.assign({seat.row: seat.options for seat in step.seats})
-        output, scores = self._prefiller.run(step) if step.chunks else (self._replay(step), None)
+        # A prompt needs no options until it is sampled, so the device starts on it first.
+        prefilled = self._prefiller.run(step) if step.chunks else None
+        self._sampler.assign({seat.row: seat.options for seat in step.seats})
+        output, scores = prefilled or (self._replay(step), None)
         if isinstance(output, Tensor):
             return Flight(step, output)
         if step.guided:
@@ -136,7 +138,7 @@ class Stepper:
         choices, packed = self._choose(samples, logits)
         top = None
         if ranked := ranked_entries(step):
-            (entries,) = upload([list(ranked)], self._device)
+            (entries,) = Upload([list(ranked)], self._device).parts
             top = top_tokens(logits, choices, entries, max(ranked.values()))
         return Flight(step, packed, top, scores)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shard.kernels.batch import BLOCK_SIZE
 from shard.runner.commands import NO_ADAPTER, Seat
-from shard.runner.transfer import stage, upload
+from shard.runner.transfer import stage
 
 
 class Samples(NamedTuple):
@@ -24,23 +24,22 @@ class Tables:
     """Each table has one spare row at its end, which is where indexing with PADDING_ROW lands."""
 
     def __init__(self, rows: int, positions: int, device: torch.device) -> None:
-        blocks = -(-positions // BLOCK_SIZE)
         self.tokens = torch.zeros(rows + 1, positions, dtype=torch.int32, device=device)
-        self.blocks = self.tokens.new_zeros(rows + 1, blocks)
+        # The other tables are columns of this one, so that one copy writes all three.
+        self._records = self.tokens.new_zeros(rows + 1, 2 + -(-positions // BLOCK_SIZE))
         # The position of each row's last token. Steps advance it, so they need nothing of the host.
-        self.cursors = self.tokens.new_zeros(rows + 1)
-        self.adapter_slots = self.tokens.new_full((rows + 1,), NO_ADAPTER)
+        self.cursors = self._records[:, 0]
+        self.adapter_slots = self._records[:, 1].fill_(NO_ADAPTER)
+        self.blocks = self._records[:, 2:]
 
     def seat(self, seats: list[Seat]) -> None:
         """Overwrite rows, after the steps that are already queued have used them."""
-        device = self.tokens.device
-        sources = [part for seat in seats for part in (seat.tokens, seat.blocks)]
-        targets = [table[seat.row] for seat in seats for table in (self.tokens, self.blocks)]
-        staged = stage(list(chain.from_iterable(sources)), device).split(list(map(len, sources)))
-        for target, source in zip(targets, staged, strict=True):
-            target[: len(source)].copy_(source, non_blocking=True)
-
-        columns = [(seat.row, len(seat.tokens) - 1, seat.adapter_slot) for seat in seats]
-        rows, cursors, adapter_slots = upload(list(zip(*columns, strict=True)), device)
-        self.cursors[rows] = cursors
-        self.adapter_slots[rows] = adapter_slots
+        copies = []
+        for row, tokens, blocks, _, adapter_slot in seats:
+            copies.append((self._records, row, [len(tokens) - 1, adapter_slot, *blocks]))
+            copies.append((self.tokens, row, tokens))
+        staged = stage(list(chain.from_iterable(words for *_, words in copies)), self.tokens.device)
+        end = 0
+        for table, row, words in copies:
+            start, end = end, end + len(words)
+            table[row, : len(words)].copy_(staged[start:end], non_blocking=True)

@@ -1,6 +1,7 @@
 """Copies between the host and the device that never wait for the step in progress."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -25,19 +26,24 @@ def reserve_staging(device: torch.device) -> None:
         _ = [torch.empty(2**power, dtype=torch.uint8, pin_memory=True) for power in _STAGING]
 
 
-def upload(parts: Sequence[ArrayLike], device: torch.device) -> tuple[Tensor, ...]:
-    """Send several lists of integers in one copy, and return each as an int32 tensor.
+class Upload:
+    """Several lists of integers, sent in one copy. `parts` has each as an int32 tensor."""
 
-    Every part starts on a 16-byte boundary, as Triton compiles a kernel anew for other pointers.
-    """
-    arrays = [np.asarray(part, dtype=np.int32) for part in parts]
-    starts = np.cumsum([0, *(-(-len(array) // 4) * 4 for array in arrays)]).tolist()
-    spans = [slice(start, start + len(array)) for start, array in zip(starts, arrays, strict=False)]
-    packed = np.zeros(starts[-1], dtype=np.int32)
-    for span, array in zip(spans, arrays, strict=True):
-        packed[span] = array
-    sent = stage(packed, device).to(device, non_blocking=True)
-    return tuple(sent[span] for span in spans)
+    def __init__(self, parts: Sequence[ArrayLike], device: torch.device) -> None:
+        arrays = [np.asarray(part, dtype=np.int32) for part in parts]
+        # Each starts on a 16-byte boundary, as Triton compiles a kernel anew for other pointers.
+        *starts, size = accumulate((-(-len(array) // 4) * 4 for array in arrays), initial=0)
+        self._spans = [slice(at, at + len(array)) for at, array in zip(starts, arrays, strict=True)]
+        self._whole = torch.empty(size, dtype=torch.int32, device=device)
+        self.overwrite(arrays)
+        self.parts = tuple(self._whole[span] for span in self._spans)
+
+    def overwrite(self, parts: Sequence[ArrayLike]) -> None:
+        """Send other lists of the same lengths, for the work that is queued from now on."""
+        packed = np.zeros(len(self._whole), dtype=np.int32)
+        for span, part in zip(self._spans, parts, strict=True):
+            packed[span] = part
+        self._whole.copy_(stage(packed, self._whole.device), non_blocking=True)
 
 
 class Download:
