@@ -2,43 +2,54 @@
 
     python -m benchmarks.tilings --models llama-8b qwen2.5-7b --json tilings.json
 
-The JSON holds [N, K, tokens, cut, microseconds], to which `Cut.microseconds` is fitted.
+The JSON holds [N, K, tokens, cut, microseconds], to which `Cut.microseconds` is fitted. The rule
+may use two launches, and so beat every single cut.
 """
 
 import argparse
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from benchmarks.products import MODELS, copies, layer_shapes, random_weight, time_product
 from shard.kernels.cuda.backend import CudaBackend
 from shard.kernels.cuda.product import describe
-from shard.kernels.cuda.tiling import Cut, cuts, wgmma_cut
+from shard.kernels.cuda.tiling import Cut, cuts, wgmma_tilings
 
 HOPELESS = 1.5  # times the best estimate
 
 
-def time_cuts(n: int, k: int, token_counts: list[int]) -> dict[int, dict[Cut, float]]:
-    """Return microseconds by token count and cut. The rule's choice comes first."""
+class Times(NamedTuple):
+    """In microseconds."""
+
+    chosen: float
+    by_cut: dict[Cut, float]
+
+
+def time_cuts(n: int, k: int, token_counts: list[int]) -> dict[int, Times]:
+    """Time one shape at each token count."""
     backend = CudaBackend(torch.device("cuda", 0), torch.float16)
     card, weight = backend.card, random_weight(n, k)
     packed = backend.pack(weight)
     matrix = describe(packed)
     clones = [replace(packed, tensors=(packed.tensors[0].clone(),)) for _ in copies(weight, 4)]
     products = [lambda x, clone=clone: backend.linear(x, clone) for clone in clones]
-    times: dict[int, dict[Cut, float]] = {}
+    times = {}
     for tokens in token_counts:
         x = torch.randn(tokens, k, device="cuda").half()
         guess = {
             cut: cut.microseconds(tokens, matrix, card.processors) for cut in cuts(tokens, matrix)
         }
-        times[tokens] = {}
+        card.tilings = partial(wgmma_tilings, processors=card.processors)
+        times[tokens] = Times(time_product(products, x), {})
         hopeful = [cut for cut in guess if guess[cut] < HOPELESS * min(guess.values())]
-        for cut in dict.fromkeys([wgmma_cut(tokens, matrix, card.processors), *hopeful]):
-            card.tiling = lambda *_, cut=cut: cut.tiling(matrix, card.processors)
-            times[tokens][cut] = time_product(products, x)
+        for cut in hopeful:
+            card.tilings = lambda *_, cut=cut: (cut.tiling(matrix, card.processors),)
+            times[tokens].by_cut[cut] = time_product(products, x)
     return times
 
 
@@ -53,11 +64,11 @@ def main() -> None:
     for model in options.models:
         shapes = {shape: time_cuts(*shape, options.tokens) for shape in layer_shapes(model)}
         for tokens in options.tokens:
-            chosen = sum(next(iter(times[tokens].values())) for times in shapes.values())
-            best = sum(min(times[tokens].values()) for times in shapes.values())
+            chosen = sum(times[tokens].chosen for times in shapes.values())
+            best = sum(min(times[tokens].by_cut.values()) for times in shapes.values())
             print(f"{model:12}{tokens:6} tokens: chosen {chosen:7.1f} us, best {best:7.1f} us")
             for shape, times in shapes.items():
-                rows += [(*shape, tokens, cut, time) for cut, time in times[tokens].items()]
+                rows += [(*shape, tokens, cut, time) for cut, time in times[tokens].by_cut.items()]
         if options.json:
             options.json.write_text(json.dumps(rows))
 

@@ -34,12 +34,14 @@ struct Matrix {
   int32_t groups;  // per tile: 1, 2 or 4
 };
 
-// How a product is cut into thread blocks.
+// How a product is cut into thread blocks. Only Hopper's kernel reads more than the first two.
 struct Tiling {
   int32_t tokens;       // per block
   int32_t split;        // blocks that share the inputs of one output
   int32_t stages;       // slots in the shared-memory ring
   int32_t most_blocks;  // without a split, blocks beyond these are laps of a loop
+  int32_t first_tile;   // a launch computes the channel tiles from this one
+  int32_t end_tile;     // up to this one
 };
 
 // Scratch memory for blocks that add up their results. Counters are zero between kernels.

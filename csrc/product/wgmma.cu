@@ -28,6 +28,8 @@ struct Problem {
   int stages;
   int partials_offset;  // of the buffer for the cluster's sums; 0 if it reuses the ring
   int token_blocks;
+  int first_tile;  // of the channel tiles that this launch computes
+  int tile_count;
 };
 
 template <class T, int kPlanes, bool kSmallGroups, int kTokens>
@@ -75,13 +77,12 @@ struct Block {
   template <class Body>
   DEVICE void for_each_piece(Body body) const {
     constexpr int kBand = ceil_div(kBandTokens, kTokens);
-    const int channel_tiles = problem.matrix.channel_tiles;
-    const int pieces = problem.token_blocks * channel_tiles;
+    const int pieces = problem.token_blocks * problem.tile_count;
     for (int piece = blockIdx.x / problem.split; piece < pieces; piece += gridDim.x) {
-      const int band_start = piece / (kBand * channel_tiles) * kBand;
-      const int in_band = piece - band_start * channel_tiles;
+      const int band_start = piece / (kBand * problem.tile_count) * kBand;
+      const int in_band = piece - band_start * problem.tile_count;
       const int height = min(kBand, problem.token_blocks - band_start);
-      body((band_start + in_band % height) * kTokens, in_band / height);
+      body((band_start + in_band % height) * kTokens, problem.first_tile + in_band / height);
     }
   }
 
@@ -310,9 +311,11 @@ cudaError_t run(const Launch& how, const void* x, int inputs, const Matrix& matr
       own_buffer ? ring_bytes + partials_bytes : max(ring_bytes, partials_bytes);
 
   const int token_blocks = ceil_div(output.tokens, kTokens);
-  const Problem problem{
-      matrix, output, tiling.split, tiling.stages, own_buffer ? ring_bytes : 0, token_blocks};
-  const int pieces = token_blocks * matrix.channel_tiles;
+  const int tile_count = tiling.end_tile - tiling.first_tile;
+  const int partials_offset = own_buffer ? ring_bytes : 0;
+  const Problem problem{matrix,          output,       tiling.split,      tiling.stages,
+                        partials_offset, token_blocks, tiling.first_tile, tile_count};
+  const int pieces = token_blocks * tile_count;
   const int blocks = tiling.split > 1 ? pieces * tiling.split : min(pieces, tiling.most_blocks);
   return launch(how, {blocks, ThisBlock::kThreads, shared_bytes, tiling.split},
                 product_wgmma<ThisBlock>, map, problem);

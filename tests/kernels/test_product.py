@@ -1,5 +1,7 @@
 """The CUDA products against float64."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -51,9 +53,27 @@ def test_every_block_shape_on_hopper(cuda, split, monkeypatch):
     packed = cuda.pack(weight)
     for tokens in (*tiling._SHORT_BLOCKS, *tiling._LONG_BLOCKS):
         chosen = tiling.Cut(tokens, split).tiling(describe(packed), processors=2)
-        monkeypatch.setattr(cuda.card, "tiling", lambda *_, chosen=chosen: chosen)
+        monkeypatch.setattr(cuda.card, "tilings", lambda *_, chosen=chosen: (chosen,))
         x = exact.with_outliers(tokens + 3, 1152 * split, cuda.dtype, cuda.device)
         exact.assert_rounded(cuda.linear(x, packed), exact.linear(x, weight), cuda.dtype)
+
+
+@pytest.mark.parametrize("gate", [None, Gate.SILU])
+def test_a_product_in_two_launches(cuda, gate, monkeypatch):
+    """A card of four SMs is left with a thin last wave by a small matrix."""
+    if not cuda.card.has_wgmma:
+        pytest.skip("needs wgmma")
+    monkeypatch.setattr(cuda.card, "tilings", partial(tiling.wgmma_tilings, processors=4))
+    n, k = 600, 2048
+    weight = exact.random_weight(n, k)
+    packed = cuda.pack(weight)
+    for tokens in (100, 250, 500):
+        assert len(cuda.card.tilings(tokens, describe(packed))) == 2
+        x = exact.with_outliers(tokens, k, cuda.dtype, cuda.device)
+        bias = torch.randn(n, device=cuda.device).to(cuda.dtype)
+        addend = exact.with_outliers(tokens, n, cuda.dtype, cuda.device)
+        found = cuda.linear(x, packed, bias=bias, addend=addend, gate=gate)
+        exact.assert_rounded(found, exact.linear(x, weight, bias, addend, gate), cuda.dtype, 4)
 
 
 @pytest.mark.parametrize("gate", [None, *Gate])

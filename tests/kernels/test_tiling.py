@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from shard.kernels.cuda.card import WORKSPACE_COUNTERS, WORKSPACE_FLOATS
 from shard.kernels.cuda.library import Matrix
 from shard.kernels.cuda.tiles import TILE, TileFormat, ceil_div
-from shard.kernels.cuda.tiling import mma_tiling, wgmma_tiling
+from shard.kernels.cuda.tiling import mma_tiling, wgmma_tilings
 
 matrices = st.builds(
     Matrix,
@@ -22,14 +22,33 @@ processor_counts = st.integers(14, 192)
 @settings(max_examples=300)
 @given(token_counts, matrices, processor_counts)
 def test_hopper(tokens, matrix, processors):
-    cut = wgmma_tiling(tokens, matrix, processors)
-    slot = cut.tokens * TILE * 2 + TileFormat(matrix.planes, matrix.groups).bytes
-    messages = ceil_div(8, cut.split) * (cut.split - 1) * cut.tokens * 64
-    assert 2 <= cut.stages <= 8
-    assert 1 <= cut.split <= min(8, matrix.input_tiles)
-    assert max(cut.stages * slot, messages) <= 226 << 10
-    if cut.tokens <= 16:  # the messages lie beside the ring, and the driver adds 1 KiB to a block
-        assert (cut.stages * slot + messages + 1280) * (cut.most_blocks // processors) <= 228 << 10
+    for cut in wgmma_tilings(tokens, matrix, processors):
+        slot = cut.tokens * TILE * 2 + TileFormat(matrix.planes, matrix.groups).bytes
+        messages = ceil_div(8, cut.split) * (cut.split - 1) * cut.tokens * 64
+        assert 2 <= cut.stages <= 8
+        assert 1 <= cut.split <= min(8, matrix.input_tiles)
+        assert max(cut.stages * slot, messages) <= 226 << 10
+        if (
+            cut.tokens <= 16
+        ):  # the messages lie beside the ring, and the driver adds 1 KiB to a block
+            assert (cut.stages * slot + messages + 1280) * (
+                cut.most_blocks // processors
+            ) <= 228 << 10
+
+
+@settings(max_examples=300)
+@given(token_counts, matrices, processor_counts)
+def test_launches_compute_each_channel_once(tokens, matrix, processors):
+    spans = [range(t.first_tile, t.end_tile) for t in wgmma_tilings(tokens, matrix, processors)]
+    assert all(spans)
+    assert [tile for span in spans for tile in span] == list(range(matrix.channel_tiles))
+
+
+def test_a_thin_last_wave_is_cut_finer():
+    """448 blocks of 256 tokens would be 3.4 waves on 132 SMs."""
+    first, second = wgmma_tilings(512, Matrix(None, 224, 32, 1, 1), 132)
+    assert (first.tokens, first.end_tile * 2) == (256, 3 * 132)
+    assert second.tokens == 128
 
 
 @given(token_counts, matrices, processor_counts)

@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 
 from shard.kernels.cuda.library import DTYPE_CODES, Launch, Library, Matrix, Tiling, Workspace
-from shard.kernels.cuda.tiling import mma_tiling, wgmma_tiling
+from shard.kernels.cuda.tiling import mma_tiling, wgmma_tilings
 
 WORKSPACE_FLOATS = 8 << 20
 WORKSPACE_COUNTERS = 1 << 16
@@ -25,7 +25,7 @@ class Card:
         self.has_wgmma = properties.major == 9 and not portable
         self.has_dependent_launch = properties.major >= 9 and not portable
         self._library = library
-        self._remembered_tiling = lru_cache(maxsize=1 << 14)(self._choose_tiling)
+        self._remembered_tilings = lru_cache(maxsize=1 << 14)(self._choose_tilings)
         self._partials = torch.empty(WORKSPACE_FLOATS, dtype=torch.float32, device=device)
         self._counters = torch.zeros(WORKSPACE_COUNTERS, dtype=torch.int32, device=device)
         self.workspace = Workspace(self._partials.data_ptr(), self._counters.data_ptr())
@@ -33,16 +33,16 @@ class Card:
     def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(rows, columns, dtype=dtype or self.dtype, device=self.device)
 
-    def tiling(self, tokens: int, matrix: Matrix) -> Tiling:
-        """Return how this card's product kernel should cut a product."""
+    def tilings(self, tokens: int, matrix: Matrix) -> tuple[Tiling, ...]:
+        """Return how this card's product kernel should cut a product, for each of its launches."""
         # No block is narrower than 8 tokens, and beyond 256 none worth trying is narrower than 64.
         step = 8 if tokens <= 256 else 64
         sizes = matrix.channel_tiles, matrix.input_tiles, matrix.planes, matrix.groups
-        return self._remembered_tiling(-(-tokens // step) * step, sizes)
+        return self._remembered_tilings(-(-tokens // step) * step, sizes)
 
-    def _choose_tiling(self, tokens: int, sizes: tuple[int, ...]) -> Tiling:
-        choose = wgmma_tiling if self.has_wgmma else mma_tiling
-        return choose(tokens, Matrix(None, *sizes), self.processors)
+    def _choose_tilings(self, tokens: int, sizes: tuple[int, ...]) -> tuple[Tiling, ...]:
+        product = tokens, Matrix(None, *sizes), self.processors
+        return wgmma_tilings(*product) if self.has_wgmma else (mma_tiling(*product),)
 
     def launch(self, kernel: str, *arguments: object) -> None:
         """Queue a kernel on torch's current stream."""

@@ -36,7 +36,7 @@ class Matrix(Structure):
 
 
 class Tiling(Structure):
-    _fields_ = _fields(ints="tokens split stages most_blocks")
+    _fields_ = _fields(ints="tokens split stages most_blocks first_tile end_tile")
 
 
 class Workspace(Structure):

@@ -68,10 +68,11 @@ def unpack(card: Card, matrix: Matrix) -> Tensor:
 def _multiply_packed(card: Card, x: Tensor, weight: PackedWeight, output: Output) -> None:
     tokens, inputs = x.shape
     matrix = describe(weight)
-    tiling = card.tiling(tokens, matrix)
     if card.has_wgmma:
-        card.launch("product_wgmma", x.data_ptr(), inputs, matrix, output, tiling)
+        for tiling in card.tilings(tokens, matrix):
+            card.launch("product_wgmma", x.data_ptr(), inputs, matrix, output, tiling)
     elif tokens <= _MOST_MMA_TOKENS or output.ending == Ending.KEEP_FLOAT32:
+        (tiling,) = card.tilings(tokens, matrix)
         card.launch("product_mma", x.data_ptr(), inputs, matrix, output, tiling, card.workspace)
     else:
         _multiply_dense(card, x, unpack(card, matrix)[: output.channels, :inputs], output)

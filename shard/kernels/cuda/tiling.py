@@ -15,6 +15,8 @@ _SHARED_BYTES = 226 << 10  # what one block can have of a Hopper SM, less its ba
 _BESIDE_THE_RING = 11 << 10  # for a block's barriers, and the sums that its cluster sends it
 # Clusters of more than two leave some SMs unused, as they cannot straddle two GPCs.
 _SHARE_FOR_CLUSTERS = 0.88
+# A second launch costs a little, and the estimates are rough. So it must promise this much.
+_GAIN_OF_TWO_LAUNCHES = 1.04
 
 
 class Cut(NamedTuple):
@@ -38,7 +40,7 @@ class Cut(NamedTuple):
         tiles = ceil_div(matrix.input_tiles, self.split)
         return blocks * tiles * per_tile + ceil_div(blocks, together) * per_wave
 
-    def tiling(self, matrix: Matrix, processors: int) -> Tiling:
+    def tiling(self, matrix: Matrix, processors: int, first_tile: int = 0) -> Tiling:
         """Rings fill their SMs. Left with room, some SMs would be dealt more blocks than others."""
         together, room = 1, _SHARED_BYTES
         if self.tokens in _SHORT_BLOCKS:
@@ -46,7 +48,8 @@ class Cut(NamedTuple):
             together = 3 if needs_three and self.tokens <= 16 else 2
             room = _SHARED_BYTES // together - _BESIDE_THE_RING
         slot_bytes = self.tokens * TILE * 2 + TileFormat(matrix.planes, matrix.groups).bytes
-        return Tiling(*self, min(room // slot_bytes, _MOST_STAGES), together * processors)
+        stages, end_tile = min(room // slot_bytes, _MOST_STAGES), first_tile + matrix.channel_tiles
+        return Tiling(*self, stages, together * processors, first_tile, end_tile)
 
 
 def cuts(tokens: int, matrix: Matrix) -> Iterator[Cut]:
@@ -68,8 +71,27 @@ def wgmma_cut(tokens: int, matrix: Matrix, processors: int) -> Cut:
     return Cut(_short_block(tokens), max(1, split))
 
 
-def wgmma_tiling(tokens: int, matrix: Matrix, processors: int) -> Tiling:
-    return wgmma_cut(tokens, matrix, processors).tiling(matrix, processors)
+def wgmma_tilings(tokens: int, matrix: Matrix, processors: int) -> tuple[Tiling, ...]:
+    """One launch, or two if its last wave of blocks would leave many SMs idle."""
+    whole = wgmma_cut(tokens, matrix, processors)
+    best: tuple[Tiling, ...] = (whole.tiling(matrix, processors),)
+    if tokens <= _SHORT_BLOCKS[-1]:
+        return best
+    to_beat = whole.microseconds(tokens, matrix, processors) / _GAIN_OF_TWO_LAUNCHES
+    for first in (Cut(block_tokens, 1) for block_tokens in _LONG_BLOCKS):
+        # The first launch takes the channels that fill whole waves, and the rest are cut finer.
+        waves = first.blocks(tokens, matrix) // processors
+        tiles = waves * processors // ceil_div(tokens, first.tokens)
+        if not 0 < tiles < matrix.channel_tiles:
+            continue
+        head, rest = _narrowed(matrix, tiles), _narrowed(matrix, matrix.channel_tiles - tiles)
+        second = wgmma_cut(tokens, rest, processors)
+        time = first.microseconds(tokens, head, processors)
+        time += second.microseconds(tokens, rest, processors)
+        if time < to_beat:
+            to_beat = time
+            best = first.tiling(head, processors), second.tiling(rest, processors, tiles)
+    return best
 
 
 def mma_tiling(tokens: int, matrix: Matrix, processors: int) -> Tiling:
@@ -78,6 +100,10 @@ def mma_tiling(tokens: int, matrix: Matrix, processors: int) -> Tiling:
     pieces = ceil_div(tokens, block_tokens) * matrix.channel_tiles
     split = max(1, min(2 * processors // pieces, matrix.input_tiles // 4, 8))
     return Tiling(tokens=block_tokens, split=split)
+
+
+def _narrowed(matrix: Matrix, channel_tiles: int) -> Matrix:
+    return Matrix(None, channel_tiles, matrix.input_tiles, matrix.planes, matrix.groups)
 
 
 def _short_block(tokens: int) -> int:
