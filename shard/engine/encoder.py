@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-_PART_CHARACTERS = 512
+_PART_CHARACTERS = 200
 _SEAM = re.compile(r"(?<=[a-z]) (?=[a-z])")
 _SAMPLE = "the end of the line is in a word"
 
