@@ -12,7 +12,7 @@ from shard.config import Settings
 from shard.errors import SettingsError
 from shard.runner.ranks.rendezvous import is_loopback
 
-_MAX_SOCKET_PATH = 107  # sockaddr_un holds 108 bytes, and the last is zero
+_MAX_SOCKET_PATH = 106  # sockaddr_un holds 108 bytes, with a draft's "~" and a zero
 
 
 def claim_socket_path(path: Path) -> None:
@@ -49,12 +49,17 @@ def _is_listening(path: Path) -> bool:
 
 
 def bind_socket(server: grpc.Server, path: Path, mode: int) -> None:
-    """Creates the socket with `mode` from the start: a later chmod would leave a moment open."""
+    """Creates the socket with `mode` from the start: a later chmod would leave a moment open.
+
+    It gets its name once it listens, since whoever sees the file may connect at once.
+    """
     claim_socket_path(path)
+    draft = Path(f"{path.absolute()}~")
     previous = os.umask(0o777 & ~mode)
     try:
-        server.add_insecure_port("unix:" + quote(bytes(path.absolute())))
-    except RuntimeError:
+        server.add_insecure_port("unix:" + quote(bytes(draft)))
+        draft.rename(path)
+    except (RuntimeError, OSError):
         raise SettingsError(f"Cannot listen on {path}.") from None
     finally:
         os.umask(previous)

@@ -3,6 +3,7 @@
 import socket
 import stat
 from dataclasses import replace
+from urllib.parse import unquote
 
 import grpc
 import pytest
@@ -14,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from shard.config import Settings
 from shard.errors import SettingsError
 from shard.metrics import Metrics
-from shard.rpc.listeners import tcp_credentials
+from shard.rpc.listeners import bind_socket, tcp_credentials
 from shard.rpc.server import Server
 from tests.support.routers import TgiRouter, error_of
 from tests.support.shards import free_port, local_shard
@@ -43,6 +44,22 @@ def test_the_socket_takes_any_mode_and_name_and_is_removed(settings):
     assert not list(settings.uds_path.parent.iterdir())
 
 
+def test_the_longest_socket_path_appears_only_once_it_listens(settings):
+    folder = settings.uds_path.parent
+    path, seen = folder / ("s" * (105 - len(bytes(folder)))), []
+
+    class SlowToListen:
+        def add_insecure_port(self, address):
+            listener.bind(unquote(address.removeprefix("unix:")))
+            seen.append(path.exists())
+            listener.listen()
+
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as client:
+        bind_socket(SlowToListen(), path, 0o600)
+        client.connect(str(path))
+    assert seen == [False]
+
+
 def test_a_stale_socket_goes_before_loading_and_a_live_one_stays(settings):
     with socket.socket(socket.AF_UNIX) as other:
         other.bind(str(settings.socket_path))
@@ -60,7 +77,7 @@ def test_a_socket_path_that_cannot_work_is_refused(settings):
     for path, cause in [
         (settings.uds_path, "not a socket"),
         (folder / "missing" / "s", "writable folder"),
-        (folder / ("s" * 110), "over 107 bytes"),
+        (folder / ("s" * 110), "over 106 bytes"),
     ]:
         with pytest.raises(SettingsError, match=cause):
             Server(replace(settings, uds_path=path), Metrics())
