@@ -98,11 +98,12 @@ def load_adapters(engine: Engine, specs: Sequence[AdapterSpec], runner: Runner) 
 
     from_disk, from_host = [], []
     for index, spec in enumerate(specs, start=1):
-        from_disk.append(milliseconds(index, spec))
-        engine.adapters.offload(index)
+        # Under the same index, the second load would find the adapter still on the device.
+        from_disk.append(milliseconds(len(specs) + index, spec))
+        engine.adapters.offload(len(specs) + index)
         from_host.append(milliseconds(index, spec))
     print(f"Loading from the page cache: {statistics.median(from_disk):.1f} ms")
-    print(f"Loading again after an offload: {statistics.median(from_host):.1f} ms")
+    print(f"Loading again, from host memory: {statistics.median(from_host):.1f} ms")
 
 
 def compare(engine: Engine, plain: dict[int, float], load: Load) -> None:

@@ -66,7 +66,7 @@ class Metrics:
         self.memory = gauge("memory_bytes", "The memory plan of one rank.", "purpose")
         self.offloaded = gauge("offloaded_bytes", "Weights that one rank keeps in host memory.")
 
-        self.loaded_adapters = gauge("loaded_adapters", "Adapters on the device.")
+        self.loaded_adapters = gauge("loaded_adapters", "Adapters that are loaded.")
         self.adapter_memory_used = gauge("adapter_used_bytes", "Memory that those adapters hold.")
         self.adapter_operations = counter(
             "adapter_operations", "Downloads, loads and offloads.", "operation", "outcome"

@@ -1,7 +1,8 @@
 """Which adapter each name and router index stands for, and which slot of the pool it is in."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -24,6 +25,9 @@ from shard.errors import RequestError
 from shard.metrics import Metrics
 from shard.models import Model
 
+_SECONDS_FOR_ROOM = 60.0  # bounded, since a router may have forgotten the requests that hold it
+_SECONDS_BETWEEN_LOOKS = 0.02
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -43,10 +47,12 @@ class Adapters:
         pool: AdapterPool | None,
         apply: Callable[[LoadAdapter | UnloadAdapter], None],
         metrics: Metrics,
+        slots_in_use: Callable[[], Collection[int]] = frozenset,
     ) -> None:
         """Load the operator's adapters. `apply` runs a command on every rank, between steps."""
         self._settings = settings
         self._apply = apply
+        self._slots_in_use = slots_in_use
         self._metrics = metrics
         self._library = Library(settings, pool) if pool else None
         self._lock = threading.Lock()  # held while slots and bytes change hands
@@ -54,7 +60,7 @@ class Adapters:
         self._capacity = pool.values.nbytes if pool else 0
         self._by_name: dict[str, Binding] = {}  # the operator's, which are never offloaded
         self._by_index: dict[int, Binding] = {}  # the router's
-        self._orphans: set[int] = set()  # indices that only an earlier router knew
+        self._spare: dict[int, Binding] = {}  # of those, the ones it takes to be gone, oldest first
         self.preloaded: list[AdapterSpec] = []
         """The adapters that have the indices 1 to n from the start."""
         self._preload()
@@ -112,15 +118,17 @@ class Adapters:
             return [member.commit for member in files if member.commit]
 
     def offload(self, index: int) -> None:
-        """Free an index. One that is unknown is free already."""
+        """Give up an index's room. It goes on answering until another adapter needs that.
+
+        LoRAX's router may change its mind during this call, and send requests before the next load.
+        """
         with self._counted("offload"), self._lock:
-            if self._by_index.get(index) not in self._by_name.values():
-                self._unbind(index)
+            self._give_up([index])
 
     def router_started(self) -> None:
         """A new router takes the pool to be empty, so what is there now gives way when it must."""
         with self._lock:
-            self._orphans = set(self._by_index) - set(range(1, len(self.preloaded) + 1))
+            self._give_up(self._by_index)
 
     def _preload(self) -> None:
         for entry in named_at_start(self._settings):
@@ -144,15 +152,23 @@ class Adapters:
             )
         return self._library
 
+    def _give_up(self, indices: Collection[int]) -> None:
+        for index in indices:
+            binding = self._by_index.get(index)
+            if binding is not None and binding not in self._by_name.values():
+                self._spare[index] = binding
+        self._report()
+
     def _bind(self, index: int, wanted: Binding | Prepared) -> None:
-        self._orphans.discard(index)
+        self._spare.pop(index, None)
         current = self._by_index.get(index)
         if current is None or current.fingerprint != wanted.fingerprint:
             self._unbind(index)
             self._by_index[index] = wanted if isinstance(wanted, Binding) else self._place(wanted)
+        self._report()
 
     def _unbind(self, index: int) -> None:
-        self._orphans.discard(index)
+        self._spare.pop(index, None)
         binding = self._by_index.pop(index, None)
         if binding is not None and binding not in self._by_name.values():
             self._apply(UnloadAdapter(binding.slot))
@@ -160,25 +176,36 @@ class Adapters:
             self._report()
 
     def _place(self, prepared: Prepared) -> Binding:
+        deadline = time.monotonic() + _SECONDS_FOR_ROOM
         while prepared.size > self._free_bytes() or len(self._resident) == SLOTS:
-            if not self._orphans:
+            if not self._spare:
                 raise AdapterError(
                     f"no room for an adapter of {prepared.size} bytes: {len(self._resident)} are "
                     f"loaded, and {self._free_bytes()} bytes are free"
                 )
-            self._unbind(min(self._orphans))
+            self._unbind(self._first_to_go(deadline))
         slot = next(slot for slot in range(SLOTS) if slot not in self._resident)
         self._apply(LoadAdapter(slot, prepared.adapter))
         self._resident[slot] = Binding(slot, prepared.fingerprint, prepared.size)
         self._report()
         return self._resident[slot]
 
+    def _first_to_go(self, deadline: float) -> int:
+        """The oldest spare index that no request uses. Waits for one, and then takes any."""
+        while True:
+            in_use = self._slots_in_use()
+            idle = [index for index, each in self._spare.items() if each.slot not in in_use]
+            if idle or time.monotonic() >= deadline:
+                return next(iter(idle or self._spare))
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
     def _free_bytes(self) -> int:
         return self._capacity - sum(binding.size for binding in self._resident.values())
 
     def _report(self) -> None:
-        self._metrics.loaded_adapters.set(len(self._resident))
-        self._metrics.adapter_memory_used.set(self._capacity - self._free_bytes())
+        loaded = set(self._resident.values()) - set(self._spare.values())
+        self._metrics.loaded_adapters.set(len(loaded))
+        self._metrics.adapter_memory_used.set(sum(binding.size for binding in loaded))
 
     @contextmanager
     def _counted(self, operation: str) -> Iterator[None]:

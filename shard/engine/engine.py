@@ -66,7 +66,9 @@ class Engine:
         self._admitting: set[int] = set()  # the threads that are in a Prefill
         self._worker = Worker(afterwards=self._run_ahead)
         self._worker.call(runner.bind_thread)
-        self.adapters = Adapters(self._settings, runner.adapter_pool, self._change_adapter, metrics)
+        self.adapters = Adapters(
+            self._settings, runner.adapter_pool, self._change_adapter, metrics, self._slots_in_use
+        )
 
     def warmup(
         self,
@@ -166,6 +168,11 @@ class Engine:
             self._run(command)
 
         self._call(change)
+
+    def _slots_in_use(self) -> set[int]:
+        return self._call(
+            lambda: self._scheduler.roster.adapter_slots if self._scheduler else set()
+        )
 
     def _idle(self) -> bool:
         scheduler = self._scheduler

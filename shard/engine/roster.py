@@ -104,6 +104,11 @@ class Roster:
             self._refused = None
         self._publish()
 
+    @property
+    def adapter_slots(self) -> set[int]:
+        """Those that running requests use."""
+        return {sequence.adapter_slot for sequence in self._running if not sequence.ended}
+
     def lose_adapter(self, slot: int) -> None:
         """End the requests that use an adapter which is about to be unloaded."""
         for sequence in self._running:

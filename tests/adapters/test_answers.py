@@ -75,9 +75,9 @@ def check_mixed_batches(shard, base, case, folder, dtype="float32"):
 
         before = lorax.ask(case, 1, 3, 4)
         lorax.offload(1, 2, 3, 4, 5)
-        for index in (4, 3, 1):
-            lorax.load(index, adapters[index - 1].path)
-        after = lorax.ask(case, 1, 3, 4)
+        for index, seed in ((1, 3), (4, 0), (13, 2)):  # other indices, so that the weights move
+            lorax.load(index, adapters[seed].path)
+        after = lorax.ask(case, 4, 13, 1)
     assert [(a.ids, a.logprobs) for a in after] == [(a.ids, a.logprobs) for a in before]
 
 

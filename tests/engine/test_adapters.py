@@ -1,5 +1,7 @@
 """Adapters come and go between steps, and no request reads KV that other weights wrote."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 from shard.adapters import AdapterSpec
@@ -13,6 +15,7 @@ PROMPT = ADAPTED["prompt_ids"]
 @pytest.fixture
 def router(routers, overlap):
     router = routers(overlap=overlap, max_batch_size=4, adapter_memory=2**21)
+    router.engine.adapters.router_started()  # tests share their engine
     router.engine.adapters.load(1, SPEC)
     return router
 
@@ -46,12 +49,63 @@ def test_a_request_cannot_overwrite_a_prefix_that_other_weights_are_reading(rout
     assert "in use" in router.finish_of(writer).fault
 
 
-def test_offloading_ends_only_the_requests_that_still_use_the_adapter(router):
-    router.engine.adapters.load(2, SPEC)
+def test_an_offloaded_adapter_answers_while_its_room_is_not_needed(router):
+    running, late = (router.request(PROMPT, 24, adapter=1) for _ in range(2))
+    reply = router.prefill(0, [running])
+    router.engine.adapters.offload(1)
+    router.run(late)
+    router.engine.adapters.load(1, SPEC)
+    router.finish(reply)
+    assert_answer(router, running)
+    assert_answer(router, late)
+
+
+def fill_the_pool(adapters):
+    """Returns an index that is not loaded."""
+    fitting = int(1 / adapters.download(SPEC))
+    for index in range(2, fitting + 1):
+        adapters.load(index, SPEC)
+    return fitting + 1
+
+
+def test_a_load_takes_the_room_of_an_adapter_that_is_not_in_use(router):
+    adapters = router.engine.adapters
+    unloaded = fill_the_pool(adapters)
+    running, refused = (router.request(PROMPT, 24, adapter=index) for index in (1, 2))
+    reply = router.prefill(0, [running])
+    adapters.offload(1)
+    adapters.offload(2)
+    adapters.load(unloaded, SPEC)
+    router.finish(reply)
+    router.run(refused)
+    assert_answer(router, running)
+    assert "not loaded" in router.finish_of(refused).fault
+
+
+def test_a_load_waits_for_the_requests_in_the_only_room_there_is(router):
+    adapters = router.engine.adapters
+    unloaded = fill_the_pool(adapters)
+    running, later = (router.request(PROMPT, 24, adapter=index) for index in (1, unloaded))
+    reply = router.prefill(0, [running])
+    adapters.offload(1)
+    with ThreadPoolExecutor() as threads:
+        loading = threads.submit(adapters.load, unloaded, SPEC)
+        assert not wait([loading], timeout=0.2).done
+        router.finish(reply)
+        loading.result()
+    router.run(later)
+    assert_answer(router, running)
+    assert_answer(router, later)
+
+
+def test_a_load_that_has_waited_too_long_ends_only_the_requests_in_its_way(router, monkeypatch):
+    monkeypatch.setattr("shard.adapters.registry._SECONDS_FOR_ROOM", 0)
+    unloaded = fill_the_pool(router.engine.adapters)
     base, kept, lost = (router.request(PROMPT, 24, adapter=index) for index in (None, 2, 1))
     router.prefill(0, [base, kept, lost])
     router.decode(0)
     router.engine.adapters.offload(1)
+    router.engine.adapters.load(unloaded, SPEC)
     router.finish(router.decode(0))
     assert_answer(router, base)
     assert_answer(router, kept)

@@ -48,10 +48,11 @@ def adapters(tmp_path_factory):
     return [str(folder) for folder in folders]
 
 
-@pytest.fixture(scope="module", params=["plain", "chunked-and-cached"])
+@pytest.fixture(scope="module", params=["plain", "chunked-and-cached", "full-pool"])
 def served(request, adapters, tmp_path_factory):
     plain = request.param == "plain"
-    shard_flags = ["--adapter-memory=64MiB", f"--adapter-root={tmp_path_factory.getbasetemp()}"]
+    memory = "300KiB" if request.param == "full-pool" else "64MiB"  # an adapter takes 128 KiB
+    shard_flags = [f"--adapter-memory={memory}", f"--adapter-root={tmp_path_factory.getbasetemp()}"]
     shard_flags += ["--no-chunked-prefill"] if plain else []
     flags = [*LIMITS, f"--max-active-adapters={ACTIVE}", "--adapter-cycle-time-s=1"]
     flags += ["--adapter-source=local", "--eager-prefill" if plain else "--prefix-caching"]

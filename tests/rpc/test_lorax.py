@@ -160,7 +160,9 @@ def test_an_adapter_shares_a_batch_with_the_base_and_survives_a_reload(cases, de
 
             lorax.offload(index)
             assert shard.metric("shard_loaded_adapters") == 0
-            assert lorax.run(lorax.request(cases[0], adapter_index=index))[0].summary.text == ""
+            assert shard.metric("shard_adapter_used_bytes") == 0
+            check(lorax.run(lorax.request(PARROT[0], adapter_index=index)), PARROT[:1], dtype)
+        assert lorax.run(lorax.request(cases[0], adapter_index=8))[0].summary.text == ""
 
 
 @pytest.mark.parametrize(
