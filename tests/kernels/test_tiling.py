@@ -28,12 +28,10 @@ def test_hopper(tokens, matrix, processors):
         assert 2 <= cut.stages <= 8
         assert 1 <= cut.split <= min(8, matrix.input_tiles)
         assert max(cut.stages * slot, messages) <= 226 << 10
-        if (
-            cut.tokens <= 16
-        ):  # the messages lie beside the ring, and the driver adds 1 KiB to a block
-            assert (cut.stages * slot + messages + 1280) * (
-                cut.most_blocks // processors
-            ) <= 228 << 10
+        if cut.tokens <= 16:
+            # The messages lie beside the ring, and the driver adds 1 KiB to a block.
+            block_bytes = cut.stages * slot + messages + 1280
+            assert block_bytes * (cut.most_blocks // processors) <= 228 << 10
 
 
 @settings(max_examples=300)
