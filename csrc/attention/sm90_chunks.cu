@@ -1,6 +1,6 @@
 // Causal attention for prompt chunks on Hopper.
 //
-// A block takes 128 queries of one head. One warp gathers the context from the pool with TMA, 128
+// A block takes 128 queries of one head. Four warps gather the context from the pool with TMA, 128
 // tokens to a tile. Two warp groups hold 64 queries each in registers, and take turns at the tensor
 // cores: while one multiplies, the other works out its softmax.
 //
@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kQueries = 128;
 constexpr int kConsumerThreads = 256;
-constexpr int kThreads = kConsumerThreads + 128;
+constexpr int kProducerWarps = 4;
+constexpr int kThreads = kConsumerThreads + 32 * kProducerWarps;
 constexpr int kRowBytes = 2 * kBoxColumns;
 
 static_assert(kQueries == kConsumerThreads / 128 * 64, "a warp group multiplies 64 queries");
@@ -49,9 +50,8 @@ struct Block {
   static constexpr int kSlotBytes = kColumns * kColumnBytes;
   static constexpr int kRingBytes = kSlots * kSlotBytes;
   static constexpr int kBytes = kRingBytes + (kWide ? kQueries * kColumns * kRowBytes : 0);
-  static_assert(kKeys % kBlockSize == 0, "a tile is gathered from whole blocks of the pool");
+  static_assert(kKeys % (kProducerWarps * kBlockSize) == 0, "a warp gathers whole pages");
   static_assert(kSlots % 2 == 0, "a slot always holds keys, or always values");
-  static_assert(kColumns * kKeys / kBlockSize <= 32, "each box of a tile needs a lane to copy it");
 
   const Attention& a;
   uint8_t* ring;
@@ -81,32 +81,49 @@ struct Block {
     __syncwarp();
   }
 
-  // Each lane copies one column of one page.
+  // Each warp copies its own pages of every tile. One alone would start the boxes too slowly.
   DEVICE void produce(const Pool& pool) const {
-    constexpr int kPages = kKeys / kBlockSize, kPageBytes = kBlockSize * kRowBytes;
-    const int lane = threadIdx.x % 32, page = lane % kPages, column = lane / kPages;
+    constexpr int kPages = kKeys / kBlockSize / kProducerWarps, kPageBytes = kBlockSize * kRowBytes;
+    const int first_page = kept_uniform(threadIdx.x / 32 % kProducerWarps * kPages);
     const int kv_head = blockIdx.x / (a.heads / a.kv_heads), end = first_position + queries;
     const int32_t* blocks = blocks_of(a, a.rows[first_token]);
+    // Lane i finds page i. One past the end is asked for outside the pool, and so arrives as zeros.
+    const auto look_up = [&](int tile) {
+      const int start =
+          (first_tile + tile) * kKeys + (first_page + threadIdx.x % kPages) * kBlockSize;
+      return start < end ? blocks[start / kBlockSize] : -1;
+    };
+    int upcoming = look_up(0), rows[kPages];
 #pragma unroll 1
     for (int turn = 0; turn < 2 * tiles; ++turn) {
-      const int start = (first_tile + turn / 2) * kKeys + page * kBlockSize;
-      // A page past the end is asked for outside the pool, and so arrives as zeros.
-      const int row =
-          (start < end ? blocks[start / kBlockSize] * a.kv_heads + kv_head : -1) * kBlockSize;
-      const bool ragged = turn == 2 * tiles - 1 && end % kBlockSize != 0;
-      const int ragged_page = ragged ? end % kKeys / kBlockSize : -1;
-      emptied(turn).wait(phase(turn) ^ 1);
-      if (ragged) {
-        const T* values = static_cast<const T*>(a.values);
-        copy_part_of_page(slot(turn) + ragged_page * kPageBytes,
-                          values + int64_t(__shfl_sync(~0u, row, ragged_page)) * kSize,
-                          end % kBlockSize);
+      if (turn % 2 == 0) {
+#pragma unroll
+        for (int i = 0; i < kPages; ++i) {
+          rows[i] = (__shfl_sync(~0u, upcoming, i) * a.kv_heads + kv_head) * kBlockSize;
+        }
+        upcoming = look_up(turn / 2 + 1);
       }
-      if (lane == 0) filled(turn).arrive_expecting(kSlotBytes - ragged * kColumns * kPageBytes);
-      __syncwarp();
-      if (column < kColumns && page != ragged_page) {
-        copy_box(shared_address(slot(turn)) + column * kColumnBytes + page * kPageBytes,
-                 turn % 2 ? pool.values : pool.keys, row, column * kBoxColumns, filled(turn));
+      const bool may_be_ragged = turn == 2 * tiles - 1 && end % kBlockSize != 0;
+      const int ragged = may_be_ragged ? end % kKeys / kBlockSize - first_page : -1;
+      uint8_t* own = slot(turn) + first_page * kPageBytes;
+      int pages = kPages;
+      emptied(turn).wait(phase(turn) ^ 1);
+#pragma unroll
+      for (int i = 0; i < kPages; ++i) {
+        if (i != ragged) continue;
+        const T* page = static_cast<const T*>(a.values) + int64_t(rows[i]) * kSize;
+        copy_part_of_page(own + i * kPageBytes, page, end % kBlockSize);
+        --pages;
+      }
+      if (elect_one()) {
+        filled(turn).arrive_expecting(pages * kColumns * kPageBytes);
+#pragma unroll
+        for (int box = 0; box < kPages * kColumns; ++box) {
+          const int i = box / kColumns, column = box % kColumns;
+          if (i == ragged) continue;
+          copy_box(shared_address(own) + column * kColumnBytes + i * kPageBytes,
+                   turn % 2 ? pool.values : pool.keys, rows[i], column * kBoxColumns, filled(turn));
+        }
       }
     }
   }
@@ -208,8 +225,11 @@ struct Block {
       for (int i = 0; i < kKeys / 4; ++i) {
         weights[i / 4][i % 4] = narrow<T>(scores[2 * i], scores[2 * i + 1]);
       }
+      // Far into a context, few tiles have a new best score.
+      if (__any_sync(~0u, softmax.decay[0] != 1 || softmax.decay[1] != 1)) {
 #pragma unroll
-      for (int i = 0; i < kSize / 2; ++i) sums[i] *= softmax.decay[i / 2 % 2];
+        for (int i = 0; i < kSize / 2; ++i) sums[i] *= softmax.decay[i / 2 % 2];
+      }
       pin(weights);
       pin(sums);
     };
@@ -221,9 +241,9 @@ struct Block {
     wgmma_wait<0>();
     weigh(0);
     make_room_for_weights();
+    if (tiles > 1) filled(2).wait(0);
 #pragma unroll 1
     for (int tile = 1; tile < tiles; ++tile) {
-      filled(2 * tile).wait(phase(2 * tile));
       wait_at(my_turn);
       start_scores(scores, q, tile);
       start_sums(sums, weights, tile - 1);
@@ -231,6 +251,8 @@ struct Block {
       wgmma_wait<1>();
       weigh(tile);
       pin(scores);
+      // Here, this loop also keeps the compiler from moving the next wait ahead of the softmax.
+      if (tile + 1 < tiles) filled(2 * tile + 2).wait(phase(2 * tile + 2));
       wgmma_wait<0>();
       release(2 * tile - 1);
       make_room_for_weights();
@@ -263,7 +285,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_chunks(const __grid_consta
   __shared__ uint64_t barriers[2 * kSlots];
   Block<T, kSize> block{a, ring, shared_address(barriers)};
   if (threadIdx.x < kSlots) {
-    block.filled(threadIdx.x).init(1);
+    block.filled(threadIdx.x).init(kProducerWarps);
     block.emptied(threadIdx.x).init(kConsumerThreads / 32);
     fence_async_proxy();
   }
@@ -283,7 +305,7 @@ __global__ __launch_bounds__(kThreads, 1) void attend_chunks(const __grid_consta
     block.consume();
   } else {
     give_up_registers<40>();
-    if (threadIdx.x < kConsumerThreads + 32) block.produce(pool);
+    block.produce(pool);
   }
 }
 
