@@ -17,16 +17,31 @@ struct Merged {
   float total = 0;
 
   DEVICE Merged(const float* records, int count, int stride, int dimension) {
-#pragma unroll 8
-    for (int i = 0; i < count; ++i) {
-      const auto part = Vector<float, 4>::load(records + i * stride + dimension);
-      const auto statistics = Vector<float, 2>::load(records + i * stride + kMaxSize);
-      const float highest = fmaxf(best, statistics.at[0]);
-      const float mine = exp2f(best - highest), theirs = exp2f(statistics.at[0] - highest);
+    constexpr int kBatch = 8;  // whose loads overlap
+    for (int first = 0; first < count; first += kBatch) {
+      Vector<float, 4> parts[kBatch];
+      Vector<float, 2> statistics[kBatch];
+      float highest = best;
 #pragma unroll
-      for (int d = 0; d < 4; ++d) sums.at[d] = sums.at[d] * mine + part.at[d] * theirs;
-      total = total * mine + statistics.at[1] * theirs;
+      for (int i = 0; i < kBatch; ++i) {
+        const float* record = records + min(first + i, count - 1) * stride;
+        parts[i] = Vector<float, 4>::load(record + dimension);
+        statistics[i] = Vector<float, 2>::load(record + kMaxSize);
+      }
+#pragma unroll
+      for (const auto& each : statistics) highest = fmaxf(highest, each.at[0]);
+      const float decay = exp2f(best - highest);
       best = highest;
+      total *= decay;
+#pragma unroll
+      for (float& sum : sums.at) sum *= decay;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float weight = first + i < count ? exp2f(statistics[i].at[0] - best) : 0;
+#pragma unroll
+        for (int d = 0; d < 4; ++d) sums.at[d] += parts[i].at[d] * weight;
+        total += statistics[i].at[1] * weight;
+      }
     }
   }
 

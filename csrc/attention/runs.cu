@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRows = kThreads / 32 * 16;
-constexpr int kShortSplit = 128;  // keys: no split is shorter
+constexpr int kShortSplit = 64;   // keys: no split is shorter
 constexpr int kLongSplit = 4096;  // and beyond this a context is split even on a busy card
 
 DEVICE int start_of(const Runs& runs, int run) {
@@ -56,6 +56,7 @@ struct Tile {
   RawChunk<Stored> held[kHeld];
 
   DEVICE static int key(int i) { return (i * kThreads + threadIdx.x) * kChunk / kMaxSize; }
+  DEVICE static constexpr int page(int i) { return i * kKeys / kHeld / kBlockSize; }
   DEVICE static int dimension() { return threadIdx.x * kChunk % kMaxSize; }
 
   DEVICE void store(Shared& to) const {
@@ -123,15 +124,17 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
   constexpr int kKeys = Part::kKeys;
   __shared__ __align__(16) typename Part::Shared shared_keys, shared_values;
   if (!kCardHas<T>) __trap();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
 
+  // The batch's tables are older than the previous kernel.
   const int kv_head = blockIdx.x % a.kv_heads, split = blockIdx.x / a.kv_heads, run = blockIdx.z;
   const int per_token = a.heads / a.kv_heads, first_row = (gridDim.y - 1 - blockIdx.y) * kRows;
   const Runs& runs = on_prefixes ? passes.prefixes.runs : passes.own;
   const int first_token = start_of(runs, run), tokens = start_of(runs, run + 1) - first_token;
   const int end_row = min(tokens * per_token, first_row + kRows);
-  if (first_row >= end_row || a.rows[first_token] < 0) return;  // store_kv left zeros for padding
+  if (first_row >= end_row || a.rows[first_token] < 0) {  // store_kv left zeros for padding
+    wait_for_previous_kernel();
+    return;
+  }
   const int shared = passes.shared_keys(first_token);
   const int splits = on_prefixes ? passes.shared_splits(first_token) : passes.own_splits(a, run);
   if (split >= splits) return;
@@ -155,35 +158,50 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
   Part keys, values;
   const int32_t* blocks = blocks_of(a, a.rows[first_token]);
   const uint64_t policy = gridDim.y == 1 && !on_prefixes ? evict_first() : evict_normally();
+  int pages[kKeys / kBlockSize];  // looked up a tile ahead
+  const auto look_up = [&](int tile) {
+#pragma unroll
+    for (int i = 0; i < kKeys / kBlockSize; ++i) {
+      const int key = tile * kKeys + i * kBlockSize;
+      pages[i] = key < end_key ? blocks[key / kBlockSize] : 0;
+    }
+  };
   const auto fetch = [&](int tile) {
 #pragma unroll
     for (int i = 0; i < Part::kHeld; ++i) {
       const int key = tile * kKeys + Part::key(i);
       const bool present =
           tile < end_tile && key >= first_key && key < end_key && Part::dimension() < a.head_size;
-      const int block = present ? blocks[key / kBlockSize] : 0;
-      const int64_t at = pool_offset(a, block, kv_head, key % kBlockSize) + Part::dimension();
+      const int64_t at = pool_offset(a, pages[Part::page(i)], kv_head, Part::key(i) % kBlockSize) +
+                         Part::dimension();
       keys.held[i] = load_chunk(static_cast<const Stored*>(a.keys) + at, present, policy);
       values.held[i] = load_chunk(static_cast<const Stored*>(a.values) + at, present, policy);
     }
+    look_up(tile + 1);
   };
+  look_up(tile);
+  // So are the keys before a decoding run. Those before a chunk may be another chunk's.
+  if (passes.own.bounds || (tile + 1) * kKeys > first_position) wait_for_previous_kernel();
   fetch(tile);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
 
   const int warp_row = first_row + threadIdx.x / 32 * 16, row = warp_row + threadIdx.x % 32 / 4;
   const int column = threadIdx.x % 4 * 2;
   const auto head_of = [&](int row) { return kv_head * per_token + row % per_token; };
   const auto index_of = [&](int row) {
-    return int64_t(first_token + row / per_token) * a.heads + head_of(row);
+    return (first_token + row / per_token) * a.heads + head_of(row);
   };
-  const auto pairs_of = [&](int row) {
-    return reinterpret_cast<uint32_t*>(static_cast<T*>(a.out) + index_of(row) * a.head_size +
+  const int64_t indices[] = {kept(index_of(row)), kept(index_of(row + 8))};
+  const auto pairs_of = [&](int second) {
+    return reinterpret_cast<uint32_t*>(static_cast<T*>(a.out) + indices[second] * a.head_size +
                                        column);
   };
   Rows<T, kMaxSize, kKeys> rows;
 #pragma unroll
   for (int i = 0; i < kMaxSize / 4; ++i) {
     const bool exists = row + i % 2 * 8 < end_row && i / 2 * 8 < a.head_size;
-    rows.queries[i / 4][i % 4] = exists ? pairs_of(row + i % 2 * 8)[i / 2 * 4] : 0;
+    rows.queries[i / 4][i % 4] = exists ? pairs_of(i % 2)[i / 2 * 4] : 0;
   }
 
   const int newest[] = {newest_seen_by(row), newest_seen_by(row + 8)};
@@ -201,10 +219,12 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
 #pragma unroll
       for (float& score : scores) score = tanhf(score * __fdividef(a.scale, a.soft_cap));
     }
+    if (tile * kKeys < oldest[1] || (tile + 1) * kKeys > newest[0]) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      const int key = tile * kKeys + i / 4 * 8 + column + i % 2;
-      if (key < oldest[i / 2 % 2] || key > newest[i / 2 % 2]) scores[i] = -INFINITY;
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int key = tile * kKeys + i / 4 * 8 + column + i % 2;
+        if (key < oldest[i / 2 % 2] || key > newest[i / 2 % 2]) scores[i] = -INFINITY;
+      }
     }
     softmax.weigh(scores);
     rows.add(scores, softmax.decay, shared_values);
@@ -218,7 +238,7 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
     if (mine >= end_row) continue;
     if (passes.most_splits() > 1) {
       const int earlier = on_prefixes ? 0 : passes.shared_splits(first_token);
-      const int64_t index = index_of(mine) * passes.most_splits() + earlier + split;
+      const int64_t index = indices[second] * passes.most_splits() + earlier + split;
       auto record =
           reinterpret_cast<float2*>(passes.records + index * kRecordSize<kMaxSize> + column);
 #pragma unroll
@@ -231,25 +251,32 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
 #pragma unroll
     for (int i = 0; i < kMaxSize / 2; i += 4) {
       if (2 * i < a.head_size)
-        pairs_of(mine)[i] = narrow<T>(sums[i] * factor, sums[i + 1] * factor);
+        pairs_of(second)[i] = narrow<T>(sums[i] * factor, sums[i + 1] * factor);
     }
   }
 }
 
-// The grid is (tokens, runs of heads), and a thread takes four dimensions.
+// The grid is (tokens, heads). A thread merges four dimensions of its share of the splits.
 template <class T, int kMaxSize>
 __global__ __launch_bounds__(kThreads) void merge_splits(const __grid_constant__ Attention a,
                                                          const __grid_constant__ Passes passes) {
-  constexpr int kRecord = kRecordSize<kMaxSize>;
-  const int token = blockIdx.x, at = 4 * (blockIdx.y * kThreads + threadIdx.x);
-  const int head = at / kMaxSize, dimension = at % kMaxSize, index = token * a.heads + head;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if (a.rows[token] < 0 || head >= a.heads || dimension >= a.head_size) return;
+  constexpr int kRecord = kRecordSize<kMaxSize>, kShares = 4 * kThreads / kMaxSize;
+  __shared__ __align__(16) float shares[kShares * kRecord];
+  const int token = blockIdx.x, head = blockIdx.y, index = token * a.heads + head;
+  const int share = 4 * threadIdx.x / kMaxSize, dimension = 4 * threadIdx.x % kMaxSize;
+  const bool padding = a.rows[token] < 0;
   const int splits = passes.shared_splits(token) + passes.own_splits(a, token / passes.own.longest);
-  Merged<kMaxSize>(passes.records + index * passes.most_splits() * kRecord, splits, kRecord,
-                   dimension)
-      .write(static_cast<T*>(a.out) + index * a.head_size + dimension, sink_of(a, head),
+  const float sink = sink_of(a, head);
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (padding) return;
+  const float* first = passes.records + (index * passes.most_splits() + share) * kRecord;
+  Merged<kMaxSize>(first, ceil_div(splits - share, kShares), kShares * kRecord, dimension)
+      .save(shares + share * kRecord, dimension);
+  __syncthreads();
+  if (share > 0 || dimension >= a.head_size) return;
+  Merged<kMaxSize>(shares, kShares, kRecord, dimension)
+      .write(static_cast<T*>(a.out) + index * a.head_size + dimension, sink,
              a.transform.value_gain);
 }
 
@@ -265,14 +292,15 @@ int nibble_attend_runs(const Launch* how, const Attention* a, const Runs* own, i
     constexpr int kMaxSize = decltype(size)::value;
     const auto pass = [&](const Runs& runs, bool on_prefixes) {
       const int row_blocks = ceil_div(runs.longest * (a->heads / a->kv_heads), kRows);
-      const Grid grid{dim3(a->kv_heads * runs.max_splits, row_blocks, runs.count), kThreads};
+      Grid grid{dim3(a->kv_heads * runs.max_splits, row_blocks, runs.count), kThreads};
+      if (prefixes || runs.usual_splits == 1) grid.carveout = 40;  // as in decode.cu
       const auto kernel = attend_runs<T, decltype(stored), kMaxSize>;
       return launch(*how, grid, kernel, *a, passes, on_prefixes);
     };
     cudaError_t error = prefixes ? pass(prefixes->runs, true) : cudaSuccess;
     if (!error) error = pass(*own, false);
     if (error || passes.most_splits() == 1) return error;
-    const dim3 merging(own->count * own->longest, ceil_div(a->heads * kMaxSize / 4, kThreads));
+    const dim3 merging(own->count * own->longest, a->heads);
     return launch(*how, {merging, kThreads}, merge_splits<T, kMaxSize>, *a, passes);
   });
 }

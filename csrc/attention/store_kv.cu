@@ -11,9 +11,11 @@ __global__ __launch_bounds__(kThreads) void store_kv(const __grid_constant__ Att
   const int token = blockIdx.x;
   const int head = (blockIdx.y * kThreads + threadIdx.x) * kChunk / kMaxSize;
   const int first = threadIdx.x * kChunk % kMaxSize;
+  // The batch's tables are older than the previous kernel.
+  const int row = a.rows[token], position = a.positions[token];
+  const int block = row >= 0 && head >= a.heads ? blocks_of(a, row)[position / kBlockSize] : 0;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const int row = a.rows[token], position = a.positions[token];
   const bool exists = head < a.heads + 2 * a.kv_heads && first < a.head_size;
   const Floats x = prepare_chunk<T, kMaxSize>(a, token, position, head, exists && row >= 0);
   if (!exists) return;
@@ -23,7 +25,6 @@ __global__ __launch_bounds__(kThreads) void store_kv(const __grid_constant__ Att
   } else if (row >= 0) {
     const bool is_key = head < a.heads + a.kv_heads;
     const int kv_head = head - a.heads - (is_key ? 0 : a.kv_heads);
-    const int block = blocks_of(a, row)[position / kBlockSize];
     Stored* pool = static_cast<Stored*>(is_key ? a.keys : a.values);
     x.as<Stored>().store(pool + pool_offset(a, block, kv_head, position % kBlockSize) + first);
   }
