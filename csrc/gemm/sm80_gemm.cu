@@ -13,18 +13,29 @@ namespace {
 // Returns whether this block is the one that now holds the total.
 template <int kCount>
 DEVICE bool add_across_blocks(float (&sums)[kCount], const Workspace& workspace) {
+  constexpr int kFours = kCount / 4;
+  constexpr int kBatch = kFours > 2 ? 16 / kFours : 8;  // parts whose loads overlap
   const int piece = blockIdx.y * gridDim.x + blockIdx.x, split = gridDim.z;
-  float* partials = workspace.partials + piece * split * kCount * kTileThreads + threadIdx.x;
+  float4* partials = reinterpret_cast<float4*>(workspace.partials) +
+                     piece * split * kFours * kTileThreads + threadIdx.x;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    partials[(blockIdx.z * kCount + i) * kTileThreads] = sums[i];
-    sums[i] = 0;
+  for (int i = 0; i < kFours; ++i) {
+    float* four = sums + 4 * i;
+    partials[(blockIdx.z * kFours + i) * kTileThreads] = {four[0], four[1], four[2], four[3]};
+    four[0] = four[1] = four[2] = four[3] = 0;
   }
   if (!arrived_last(workspace.counters + piece, split)) return false;
-  for (int part = 0; part < split; ++part) {
+  for (int first = 0; first < split * kFours; first += kBatch * kFours) {
+    float4 parts[kBatch * kFours];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      sums[i] += __ldcg(partials + (part * kCount + i) * kTileThreads);
+    for (int i = 0; i < kBatch * kFours; ++i) {
+      parts[i] =
+          first + i < split * kFours ? __ldcg(partials + (first + i) * kTileThreads) : float4{};
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch * kFours; ++i) {
+      float* four = sums + i % kFours * 4;
+      four[0] += parts[i].x, four[1] += parts[i].y, four[2] += parts[i].z, four[3] += parts[i].w;
     }
   }
   return true;
@@ -32,9 +43,10 @@ DEVICE bool add_across_blocks(float (&sums)[kCount], const Workspace& workspace)
 
 // The grid is (token blocks, channel tiles, split).
 template <class T, class Encoding, int kTokens>
-__global__ __launch_bounds__(kTileThreads, Sm80Ring<T, Encoding, kTokens>::kLeastBlocks)
-void sm80_gemm(const T* x, int inputs, const __grid_constant__ Matrix matrix, Output output,
-               Workspace workspace) {
+__global__
+__launch_bounds__(kTileThreads, Sm80Ring<T, Encoding, kTokens>::kLeastBlocks) void sm80_gemm(
+    const T* x, int inputs, const __grid_constant__ Matrix matrix, Output output,
+    Workspace workspace) {
   extern __shared__ __align__(16) uint8_t memory[];
   if (!kCardHas<T>) __trap();
   const int first_token = blockIdx.x * kTokens, tokens = min(kTokens, output.tokens - first_token);

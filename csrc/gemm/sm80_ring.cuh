@@ -114,8 +114,11 @@ class Sm80Ring {
     for (int step = 0, slot = 0, emptied = kLastSlot; step < steps; ++step) {
       wait_for_copies<kStages - 2>();
       __syncthreads();
-      start_copy(step + kStages - 1, emptied);
+      // A warp stalls while it starts copies, which many tokens leave time to do afterwards.
+      constexpr bool kCopiesFirst = kTokens < 32 || kStages < 3;
+      if (kCopiesFirst) start_copy(step + kStages - 1, emptied);
       warp.multiply(slot);
+      if (!kCopiesFirst) start_copy(step + kStages - 1, emptied);
       emptied = slot;
       slot = slot == kLastSlot ? 0 : slot + kSlotBytes;
     }
