@@ -5,6 +5,7 @@ A step with drafts takes `try_drafts` in place of `decode`, and later `accept` f
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from shard.kernels.cuda.delta.parts import (
     VARYING,
@@ -47,20 +48,30 @@ def decode(
     value_size: tl.constexpr,
     channels: tl.constexpr,
     taps: tl.constexpr,
+    early: tl.constexpr,
 ) -> None:
-    """One head of one token, which reads and writes its state once."""
+    """One head of one token, which reads and writes its state once.
+
+    With `early` it starts during the previous kernel, under the rules of csrc/common/launch.cuh.
+    """
     head, token = tl.program_id(0), tl.program_id(1)
     row, at, values = tl.load(rows + token), tl.load(positions + token), tl.arange(0, value_size)
     out += (token * heads + head) * value_size + values
     real = row >= 0
+    if early:
+        gdc_launch_dependents()
     if row < 0:
+        if early:
+            gdc_wait()
         tl.store(out, tl.zeros([value_size], out.dtype.element_ty))
         return
     width: tl.constexpr = channels + heads * value_size
     inputs, ring = qkvz + token * width, rings + row.to(tl.int64) * slot_stride
     matrices += row.to(tl.int64) * slot_stride
     matrices += (head * value_size + values[:, None]) * key_size + tl.arange(0, key_size)[None, :]
-    state = tl.load(matrices, mask=at > 0, other=0.0)
+    state = tl.load(matrices, mask=at > 0, other=0.0)  # which an earlier step wrote
+    if early:
+        gdc_wait()
 
     query, key, value = head_channels(head, key_heads, heads, key_size, value_size)
     q = unit(convolve(inputs, ring, filters, query, at, at, real, width, channels, taps))

@@ -15,8 +15,10 @@ _HEAD_SIZES = (16, 32, 64, 128)
 _SCANNED_VALUES = 32  # the rows of a state are independent, so several programs share a head
 
 
-def delta_rule(qkvz: Tensor, ba: Tensor, spec: DeltaSpec, batch: Batch) -> Tensor:
-    """`Backend.delta_rule`."""
+def delta_rule(
+    qkvz: Tensor, ba: Tensor, spec: DeltaSpec, batch: Batch, *, early: bool = False
+) -> Tensor:
+    """`Backend.delta_rule`. `early` is for a card with dependent launch."""
     shape, tokens, bounds = spec.shape, len(qkvz), batch.chunk_bounds
     if shape.key_size not in _HEAD_SIZES or shape.value_size not in _HEAD_SIZES:
         raise KernelError(
@@ -39,7 +41,7 @@ def delta_rule(qkvz: Tensor, ba: Tensor, spec: DeltaSpec, batch: Batch) -> Tenso
     elif batch.decode_tokens:
         by_token.decode[heads, batch.decode_tokens](
             qkvz, ba, out, matrices, rings, *weights, spec.norm, spec.eps,
-            **common, taps=shape.taps, num_warps=8,
+            **common, taps=shape.taps, num_warps=8, early=early, launch_pdl=early,
         )  # fmt: skip
     if bounds is None:
         return out
