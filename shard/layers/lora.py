@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shard.kernels.backend import Backend
-from shard.kernels.lora import ALIGNMENT, LoraKernel, LoraSite, padded, reference
+from shard.kernels.lora import ALIGNMENT, LoraKernel, LoraSite, padded, reference, room_for_partials
 from shard.layers.linear import Linear
 
 _RESCALED_AT_ONCE = 256  # tokens, which bounds the temporaries
@@ -42,10 +42,11 @@ def attach_lora(
 
         add_lora = gpu.add_lora
     entries = directory.split([len(projection.parts) for projection in projections], dim=1)
+    partials = room_for_partials(values, max_rank)
     kinds = {}  # a projection for each set of kernels
     for projection, own in zip(projections, entries, strict=True):
         outputs = [range(projection.outputs)[part.outputs] for part in projection.parts]
-        site = LoraSite.of(values, own, outputs, max_rank)
+        site = LoraSite.of(values, own, outputs, max_rank, partials)
         kinds[projection.inputs, site.gated, site.vector] = projection
         projection.correction = partial(_correct, add_lora, site, projection, dora)
     if backend.name != "torch":

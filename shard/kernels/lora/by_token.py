@@ -1,8 +1,8 @@
 """LoRA for decoding: each program serves one token, and latency is all that counts.
 
 A program's first tile of weights does not depend on the kernel before, so with dependent launch
-(EARLY) it is on its way before that kernel ends. Every program waits, even with nothing to add:
-the next kernel waits only for this one.
+(EARLY) it is on its way before that kernel ends. Each kernel waits, even with nothing to add:
+the next waits only for this one.
 """
 
 import triton
@@ -13,13 +13,14 @@ from shard.kernels.lora.lookup import RANKS, find, load_tile, padded
 
 TOKENS = tl.constexpr(1)
 BLOCK_K = tl.constexpr(512)
-BLOCK_N = tl.constexpr(512)
-EXPAND_WARPS = 2  # each thread then holds whole columns of a tile, and sums them alone
+BLOCK_N = tl.constexpr(256)
+EXPAND_WARPS = 1  # each thread then holds whole columns of a tile, and sums them alone
 _SPLITS = tl.constexpr(32)
 
 
 @triton.jit(
-    do_not_specialize=["directory_stride"], do_not_specialize_on_alignment=["directory", "slots"]
+    do_not_specialize=["directory_stride", "settled"],
+    do_not_specialize_on_alignment=["directory", "slots"],
 )
 def shrink_kernel(
     values,
@@ -30,13 +31,16 @@ def shrink_kernel(
     inputs,
     rank_room,
     x,  # [T, inputs]
+    settled,  # 1 if x is older than the kernel before, which this one can then run beside
     EARLY: tl.constexpr,
 ):
+    if EARLY and settled == 1:
+        gdc_launch_dependents()
     part, split, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     a, rank = find(values, directory, directory_stride, tl.load(slots + token), part)
     columns = split * BLOCK_K + tl.arange(0, BLOCK_K)
     tile = load_tile(a, rank, inputs, 0, columns)
-    if EARLY:
+    if EARLY and settled == 0:
         gdc_wait()
         gdc_launch_dependents()
     own = tl.load(x + token * inputs + columns[None, :], mask=columns[None, :] < inputs, other=0.0)
@@ -45,6 +49,8 @@ def shrink_kernel(
         sums = tl.sum(tile.to(tl.float32) * own.to(tl.float32), axis=1)
         tile = load_tile(a, rank, inputs, first + RANKS, columns)
         tl.store(partials + first + tl.arange(0, RANKS), sums)
+    if EARLY and (part + split + token == 0):
+        gdc_wait()
 
 
 @triton.jit(

@@ -23,13 +23,17 @@ def add_lora(site: LoraSite, x: Tensor, slots: Tensor, addend: Tensor | None) ->
     splits = min(splits, max(PARTIAL_ROWS // tokens, 1))
     groups = triton.cdiv(tokens, kernels.TOKENS.value)
 
-    partials = x.new_empty(tokens, parts, splits, rank_room, dtype=torch.float32)
+    fits = tokens <= PARTIAL_ROWS
+    partials = site.partials if fits else site.partials.new_empty(tokens, parts, rank_room)
     y = x.new_empty(tokens, site.outputs)
     # Dependent launch lets a kernel fetch its weights while the one before is still running.
     early = x.is_cuda and kernels is by_token and torch.cuda.get_device_capability(x.device)[0] >= 9
     launch = {"EARLY": early, "launch_pdl": early} if kernels is by_token else {"tokens": tokens}
     shared = (site.values, site.directory, slots, partials, site.directory.stride(0), inputs)
-    kernels.shrink_kernel[parts, splits, groups](*shared, rank_room, x, num_warps=4, **launch)
+    settled = (int(addend is not None and not site.gated),) if kernels is by_token else ()
+    kernels.shrink_kernel[parts, splits, groups](
+        *shared, rank_room, x, *settled, num_warps=4, **launch
+    )
     if kernels is by_tile:
         launch |= {"GATED": site.gated, "VECTOR": site.vector}
     kernels.expand_kernel[parts, triton.cdiv(site.widest_part, kernels.BLOCK_N.value), groups](

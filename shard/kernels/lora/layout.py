@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
 ALIGNMENT = 16
@@ -32,6 +33,7 @@ class LoraSite:
     values: Tensor  # [capacity], in the activations' dtype
     directory: Tensor  # [slots, parts, 2] int32: offset / ALIGNMENT, and rank (0 for no change)
     spans: Tensor  # [parts, 3] int32: the first output of each part, the step and the count
+    partials: Tensor  # from `room_for_partials`
     outputs: int
     widest_part: int
     max_rank: int
@@ -39,13 +41,23 @@ class LoraSite:
     vector: int  # outputs that move together: it divides every boundary between parts or rows
 
     @classmethod
-    def of(cls, values: Tensor, directory: Tensor, parts: Sequence[range], max_rank: int) -> Self:
-        """`parts` has the outputs of each."""
+    def of(
+        cls,
+        values: Tensor,
+        directory: Tensor,
+        parts: Sequence[range],
+        max_rank: int,
+        partials: Tensor | None = None,
+    ) -> Self:
+        """`parts` has the outputs of each. Sites may share their `partials`."""
+        partials = room_for_partials(values, max_rank) if partials is None else partials
         spans = directory.new_tensor([(part.start, part.step, len(part)) for part in parts])
         counts, gated = list(map(len, parts)), parts[0].step == 2
         ragged = any(count % _VECTOR for count in counts)
         vector = 1 if ragged else _VECTOR
-        return cls(values, directory, spans, sum(counts), max(counts), max_rank, gated, vector)
+        return cls(
+            values, directory, spans, partials, sum(counts), max(counts), max_rank, gated, vector
+        )
 
 
 LoraKernel = Callable[[LoraSite, Tensor, Tensor, Tensor | None], Tensor]
@@ -57,6 +69,12 @@ def padded(width: int) -> int:
     return -(-width // ALIGNMENT) * ALIGNMENT
 
 
+def room_for_partials(values: Tensor, max_rank: int) -> Tensor:
+    """Where a shrink leaves its sums. It is nothing else's, since a GEMM may still be running."""
+    return values.new_empty(PARTIAL_ROWS * _MOST_PARTS * padded(max_rank), dtype=torch.float32)
+
+
 def scratch_bytes(tokens: int, max_rank: int) -> int:
-    """Return the most that a kernel allocates beside its result."""
-    return max(tokens, PARTIAL_ROWS) * _MOST_PARTS * padded(max_rank) * 4
+    """Return that room, and the most that a kernel allocates beside it and its result."""
+    rows = PARTIAL_ROWS + (tokens if tokens > PARTIAL_ROWS else 0)
+    return rows * _MOST_PARTS * padded(max_rank) * 4
