@@ -207,6 +207,9 @@ NIBBLE_API int nibble_fp8_quantize(const Launch*, const void* x, uint8_t* out, i
                                    int width);
 NIBBLE_API int nibble_fp8_rms_norm(const Launch*, const void* x, const float* weight, uint8_t* out,
                                    int tokens, int width, float eps);
+// For an FP8 matrix with one group in a tile.
+NIBBLE_API int nibble_sm90_fp8_gemm(const Launch*, const uint8_t* x, const Matrix*, const Output*,
+                                    const Tiling*);
 NIBBLE_API int nibble_fp8_unpack(const Launch*, const Matrix*, const float* channel_scales,
                                  uint8_t* dense);
 NIBBLE_API int nibble_fp8_finish(const Launch*, const ScaledSums*, const Output*, int quantizes);

@@ -43,7 +43,7 @@ class Settings:
     quantize: str | None = None
     """fp8, int8 or int4 quantizes a dense model. A format's name only confirms the files'."""
     dtype: str = "auto"
-    activations: str = "16bit"
+    activations: str = "auto"
     """What the matrix products read: values in `dtype`, or fp8 with a scale for each token."""
     device: str = "auto"
     kernels: str = "auto"
@@ -70,7 +70,7 @@ class Settings:
 
     # Generation.
     prefix_caching: bool = True
-    cascade_attention: bool = False
+    cascade_attention: bool = True
     chunked_prefill: bool = True
     cuda_graphs: bool = True
     speculate: int = 0
@@ -145,10 +145,9 @@ class Settings:
                 raise SettingsError(f"{_flag(name)} is {value}; it must be {allowed}.")
         if not 0 <= self.rank < self.world_size:
             raise SettingsError(f"RANK is {self.rank}, but there are {self.world_size} ranks.")
-        if (self.host_kv or self.cascade_attention) and not self.prefix_caching:
-            flag = "--host-kv" if self.host_kv else "--cascade-attention"
+        if self.host_kv and not self.prefix_caching:
             raise SettingsError(
-                f"{flag} extends the prefix cache, which --no-prefix-caching or PREFIX_CACHING "
+                "--host-kv extends the prefix cache, which --no-prefix-caching or PREFIX_CACHING "
                 "turns off. Leave one of them out."
             )
         for name in ("draft_revision", "draft_quantize"):
@@ -159,6 +158,11 @@ class Settings:
             raise SettingsError(
                 f"--max-input-tokens ({longest_input}) must be below --max-total-tokens ({total})."
             )
+
+    @property
+    def cascades(self) -> bool:
+        """Only through the prefix cache do requests share blocks."""
+        return self.cascade_attention and self.prefix_caching
 
     @property
     def most_drafts(self) -> int:

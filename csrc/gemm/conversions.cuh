@@ -16,6 +16,12 @@ DEVICE uint32_t pick_bytes(uint32_t first, uint32_t second, uint32_t selector) {
   return first;
 }
 
+// The distance between each byte of one word and that of the other.
+DEVICE uint32_t distances(uint32_t first, uint32_t second) {
+  asm("vabsdiff4.u32.u32.u32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(0));
+  return first;
+}
+
 // Two instructions turn the integers under `mask`, in each half of a word, into
 // `(integer - zero) / kDivisor`, exactly. An upper nibble is converted where it is, which saves a
 // shift.

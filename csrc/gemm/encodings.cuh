@@ -217,6 +217,51 @@ struct Decoder<T, Codes> {
   }
 };
 
+// The same, from a table of every byte's two entries that the block keeps in shared memory. That
+// takes a third of the instructions. Each lane has a copy in its own bank.
+struct TabledCodes : Codes {
+  static constexpr int kTableBytes = 256 * 32 * 4;
+
+  DEVICE static uint32_t* table() {
+    __shared__ __align__(16) uint32_t pairs[kTableBytes / 4];
+    return pairs;
+  }
+
+  // A block's first 256 threads call this, and then it synchronizes.
+  DEVICE static void fill_table(const Matrix& matrix) {
+#pragma unroll
+    for (int at = 0; at < kTableBytes / 4; at += 4 * 256) {
+      uint32_t pairs[4];
+      look_up(pairs, (at + 4 * threadIdx.x) / 32, matrix.code_book);
+      Vector<uint32_t, 4>{pairs[0], pairs[0], pairs[0], pairs[0]}.store(table() + at +
+                                                                        4 * threadIdx.x);
+    }
+  }
+};
+
+template <class T>
+struct Decoder<T, TabledCodes> {
+  const Matrix& matrix;
+  Scales<T> scales;
+
+  DEVICE void start(const Strip<TabledCodes>& strip, int fragment) {
+    if (!Codes::may_start_group(fragment)) return;
+    const float2 words = bit_cast<float2>(strip.group(fragment, matrix.groups));
+    scales.set(words.x, words.y);
+  }
+
+  template <bool kScaled>
+  DEVICE void decode(uint32_t (&a)[4], const Words<1>& words, int fragment) const {
+    const uint32_t own = shared_address(TabledCodes::table() + threadIdx.x % 32);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t entry =
+          __dp4a(words.of(fragment, 0), 128u << 8 * i, own);  // byte i, times 128
+      a[i] = bit_cast<uint32_t>(scales.times(bit_cast<Pair<T>>(load_shared<4>(entry)), i % 2));
+    }
+  }
+};
+
 // Weights in the activations' type, without groups.
 struct Dense {
   static constexpr int kPlanes = 4, kSubgroupBytes = 0, kMaxBytes = kPlanes * kPlaneBytes;

@@ -27,6 +27,33 @@ struct Fp8Decoder : Decoder<half, Encoding> {
   }
 };
 
+// A byte below 16, read as an E4M3, is itself times 2^-9. So an operand is a value's distance from
+// its zero point, with a sign that is the opposite of the weight's.
+template <>
+struct Fp8Decoder<Integers<1, false>> {
+  const Matrix& matrix;
+  Scales<half> scales;
+  uint32_t zeros[2];  // in each byte
+
+  DEVICE void start(const Strip<Integers<1, false>>& strip, int fragment) {
+    if (fragment > 0) return;
+    const uint2 words = strip.group(0, 1);
+    zeros[0] = pick_bytes(words.x, 0, 0), zeros[1] = pick_bytes(words.y, 0, 0);
+    scales.exact = {__uint_as_float(words.x & ~0xffu) * -0x1p9f,
+                    __uint_as_float(words.y & ~0xffu) * -0x1p9f};
+  }
+
+  DEVICE void decode(uint32_t* a, const Words<1>& words, int fragment) const {
+    constexpr uint32_t kSigns = 0x80808080;
+    const uint32_t word = pick_bytes(words.of(fragment, 0), 0, 0x3120);
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const uint32_t values = word >> 4 * odd & 0x0f0f0f0f;
+      a[odd] = blend(kSigns, values + (kSigns - zeros[odd]), distances(values, zeros[odd]));
+    }
+  }
+};
+
 template <>
 struct Fp8Decoder<Float8<false>> {
   const Matrix& matrix;

@@ -22,17 +22,21 @@ struct Problem {
   int token_blocks;
   int first_tile;  // of the channel tiles that this launch computes
   int tile_count;
+  const uint8_t* x;  // for the scales of quantized tokens
 };
 
-template <class T, class Encoding, int kTokens>
+// T is the type of the results, and X that of the inputs.
+template <class T, class X, class Encoding, int kTokens>
 struct Block {
-  using Ring = Sm90Ring<T, Encoding, kTokens>;
+  using Ring = Sm90Ring<X, Encoding, kTokens>;
   using Sums = typename Ring::Sums;
 
   // Only a whole warp group can hand over its registers.
   static constexpr int kThreads = kConsumerThreads + (Ring::kUsesWgmma ? 128 : 64);
   static constexpr int kOccupancy = !Ring::kUsesWgmma ? 3 : kTokens <= 64 ? 2 : 1;
   static constexpr bool kFewTokens = kTokens <= 32;
+  static_assert(!(kFewTokens && kIsFp8<X>), "tokens are scaled before any term is added");
+  static constexpr bool kHasTable = std::is_same_v<Encoding, TabledCodes>;
 
   const Problem& problem;
   Ring ring;
@@ -89,11 +93,13 @@ struct Block {
       let_next_kernel_start();
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, at.advance(problem.stages)) {
-        const int input = (first_input_tile + step) * kTileSize;
         ring.emptied(at.slot).wait(at.phase ^ 1);
-        ring.filled(at.slot).arrive_expecting(2 * Ring::kBoxBytes);
-        copy_box(ring.box(at.slot, 0), x, token, input, ring.filled(at.slot));
-        copy_box(ring.box(at.slot, 1), x, token, input + kBoxColumns, ring.filled(at.slot));
+        ring.filled(at.slot).arrive_expecting(Ring::kBoxes * Ring::kBoxBytes);
+#pragma unroll
+        for (int box = 0; box < Ring::kBoxes; ++box) {
+          const int column = ((first_input_tile + step) * Ring::kBoxes + box) * kBoxColumns;
+          copy_box(ring.box(at.slot, box), x, token, column, ring.filled(at.slot));
+        }
       }
     });
   }
@@ -104,6 +110,18 @@ struct Block {
       rings_left().wait(0);
     }
     return mail.add_up(sums, rank, problem.split, delivered(threadIdx.x / 32));
+  }
+
+  // Multiply by the scale that follows each quantized token, as fp8/tokens.cuh draws.
+  DEVICE void scale_by_token(Sums& sums, int token) const {
+    const int width = problem.matrix.input_tiles * kTileSize;
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      const int64_t row = min(token + i / 2 * 8 + i % 2, problem.output.tokens - 1);
+      const float scale =
+          *reinterpret_cast<const float*>(problem.x + row * (width + kTileSize) + width);
+      sums[i / 2 * 4 + i % 2] *= scale, sums[i / 2 * 4 + i % 2 + 2] *= scale;
+    }
   }
 
   DEVICE void consume() const {
@@ -120,6 +138,7 @@ struct Block {
       if (kFewTokens && rank == mail.owner) add_terms<T>(problem.output, sums, token, channel);
       ring.accumulate(sums, at, strip, steps);
       if (problem.split > 1 && !add_across_cluster(sums, mail)) return;
+      if constexpr (kIsFp8<X>) scale_by_token(sums, token);
       if (!kFewTokens) add_terms<T>(problem.output, sums, token, channel);
       store_results<T>(problem.output, sums, token, channel);
     });
@@ -144,6 +163,9 @@ __global__ __launch_bounds__(Block::kThreads, Block::kOccupancy) void sm90_gemm(
     }
     publish_barriers();
   }
+  if constexpr (Block::kHasTable) {
+    if (warp < kStrips) TabledCodes::fill_table(problem.matrix);
+  }
   __syncthreads();
   // Not split into an arrival here and a wait later: with wgmma between the two, it hangs.
   if (problem.split > 1) sync_cluster();
@@ -163,17 +185,20 @@ __global__ __launch_bounds__(Block::kThreads, Block::kOccupancy) void sm90_gemm(
   }
 }
 
-template <class T, class Encoding, int kTokens>
+// `inputs` is the width of a row of x, in 16-bit values.
+template <class T, class X, class Encoding, int kTokens>
 cudaError_t run(const Launch& how, const void* x, int inputs, const Matrix& matrix,
                 const Output& output, const Tiling& tiling) {
-  using ThisBlock = Block<T, Encoding, kTokens>;
+  using ThisBlock = Block<T, X, Encoding, kTokens>;
   if (tiling.stages < 2 || tiling.stages > kMaxStages || tiling.split > matrix.input_tiles) {
     return cudaErrorInvalidValue;
   }
   CUtensorMap map;
   if (auto error = describe_matrix(map, x, output.tokens, inputs, kTokens)) return error;
 
-  const int ring_bytes = tiling.stages * ThisBlock::Ring::slot_bytes(matrix);
+  const int slot_bytes = ThisBlock::Ring::slot_bytes(matrix);
+  const int table_slots = ThisBlock::kHasTable ? TabledCodes::kTableBytes / slot_bytes : 0;
+  const int stages = max(2, tiling.stages - table_slots), ring_bytes = stages * slot_bytes;
   const int partials_bytes = Mailbox<kTokens>::buffer_bytes(tiling.split);
   // A buffer of its own saves the cluster one barrier, which matters only for short kernels.
   const bool own_buffer = tiling.split > 1 && kTokens <= 16;
@@ -183,8 +208,15 @@ cudaError_t run(const Launch& how, const void* x, int inputs, const Matrix& matr
   const int token_blocks = ceil_div(output.tokens, kTokens);
   const int tile_count = tiling.end_tile - tiling.first_tile;
   const int partials_offset = own_buffer ? ring_bytes : 0;
-  const Problem problem{matrix,          output,       tiling.split,      tiling.stages,
-                        partials_offset, token_blocks, tiling.first_tile, tile_count};
+  const Problem problem{matrix,
+                        output,
+                        tiling.split,
+                        stages,
+                        partials_offset,
+                        token_blocks,
+                        tiling.first_tile,
+                        tile_count,
+                        static_cast<const uint8_t*>(x)};
   const int pieces = token_blocks * tile_count;
   const int blocks = tiling.split > 1 ? pieces * tiling.split : min(pieces, tiling.most_blocks);
   return launch(how, {blocks, ThisBlock::kThreads, shared_bytes, tiling.split},
@@ -201,9 +233,24 @@ int nibble_sm90_gemm(const Launch* how, const void* x, int inputs, const Matrix*
       // With 8-bit weights, 256 tokens would leave room for only two slots.
       constexpr int kMost = Encoding::kPlanes == 1 ? 256 : 192;
       return with_constant<8, 16, 32, 64, 128, 192, kMost>(tiling->tokens, [&](auto tokens) {
-        return run<decltype(type), Encoding, decltype(tokens)::value>(*how, x, inputs, *matrix,
-                                                                      *output, *tiling);
+        constexpr int kTokens = decltype(tokens)::value;
+        constexpr bool kTabled = std::is_same_v<Encoding, Codes> && kTokens <= 32;
+        using T = decltype(type);
+        return run<T, T, std::conditional_t<kTabled, TabledCodes, Encoding>, kTokens>(
+            *how, x, inputs, *matrix, *output, *tiling);
       });
+    });
+  });
+}
+
+int nibble_sm90_fp8_gemm(const Launch* how, const uint8_t* x, const Matrix* matrix,
+                         const Output* output, const Tiling* tiling) {
+  if (matrix->encoding != kFp8 || matrix->groups != 1) return cudaErrorInvalidValue;
+  const int inputs = (matrix->input_tiles + 1) * kTileSize / 2;
+  return with_dtype(how->dtype, [&](auto type) {
+    return with_constant<64, 128, 192>(tiling->tokens, [&](auto tokens) {
+      return run<decltype(type), e4m3, Float8<false>, decltype(tokens)::value>(
+          *how, x, inputs, *matrix, *output, *tiling);
     });
   });
 }

@@ -2,7 +2,8 @@
 //
 // wgmma takes only its left operand from registers, so this computes the transposed product:
 // decoded weights on the left, activations from shared memory on the right. Each warp decodes one
-// strip of every tile while its previous fragments are being multiplied.
+// strip of every tile while its previous fragments are being multiplied. From 64 tokens on, the two
+// warp groups take turns at the tensor cores, so that they do not both decode at once.
 //
 // Up to 16 tokens the warps use mma instead. It gets through a full ring sooner, and its few
 // registers leave room on the SM for the next kernel.
@@ -20,6 +21,7 @@ template <class T, class Encoding, int kTokens>
 struct Sm90Ring {
   static constexpr bool kUsesWgmma = kTokens > 16;
   static constexpr bool kScaleSums = kIsFp8<T> || kScalesSums<Encoding, kTokens>;
+  static constexpr bool kTakesTurns = kTokens >= 64;
   static constexpr int kRowBytes = 2 * kBoxColumns;
   static constexpr int kBoxBytes = kTokens * kRowBytes;
   static constexpr int kBoxes = sizeof(T);
@@ -102,18 +104,23 @@ struct Sm90Ring {
     Sums& target = kScaleSums ? tile_sums : sums;
     Fragments a[2];
     std::conditional_t<kIsFp8<T>, Fp8Decoder<Encoding>, Decoder<T, Encoding>> decoder{matrix};
+    const int group = kept_uniform(threadIdx.x / 128), my_turn = 1 + group, their_turn = 2 - group;
+    if (kTakesTurns && group == 1) arrive_at(their_turn);
     filled(at.slot).wait(at.phase);
     decode(a[0], decoder, strip(at.slot), 0);
+    decode(a[1], decoder, strip(at.slot), 1);
     for (int step = 0; step < steps; ++step) {
       const int slot = at.slot;
+      const bool more = step + 1 < steps;
       at.advance(stages);
       [[maybe_unused]] const auto this_tile = decoder;
       pin(target);
+      if (kTakesTurns) wait_at(my_turn);
       multiply(target, a[0], slot, 0);
-      decode(a[1], decoder, strip(slot), 1);
+      if (kTakesTurns && (group == 0 || more)) arrive_at(their_turn);
       multiply(target, a[1], slot, 1);
       wgmma_wait<1>();  // frees the first set of fragments
-      if (step + 1 < steps) {
+      if (more) {
         filled(at.slot).wait(at.phase);
         decode(a[0], decoder, strip(at.slot), 0);
       }
@@ -121,6 +128,7 @@ struct Sm90Ring {
       pin(target);
       if constexpr (kScaleSums) add_scaled(sums, tile_sums, this_tile.scales.exact);
       emptied(slot).arrive();  // every lane: it is as fast, and racecheck can follow it
+      if (more) decode(a[1], decoder, strip(at.slot), 1);
     }
   }
 

@@ -12,6 +12,7 @@ from shard.checkpoint.matrices import (
     as_dense,
     can_fuse,
     concatenate,
+    fusable_runs,
     interleave,
     take_rows,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "concatenate",
     "download_weights",
     "find_model",
+    "fusable_runs",
     "interleave",
     "load_tokenizer",
     "open_checkpoint",

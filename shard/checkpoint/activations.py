@@ -11,10 +11,10 @@ from shard.kernels import fp8
 
 def choose_fp8_from(flag: str, checkpoint: Checkpoint, device: torch.device) -> int | None:
     """Return `Backend.fp8_from`. Where FP8 cannot apply, `fp8` is refused and `auto` gives None."""
-    if flag == "16bit":
-        return None
     chosen = flag == "fp8"
-    obstacle = _obstacle_in_files(checkpoint, chosen) or _obstacle_in_device(device, chosen)
+    if not (chosen or (flag == "auto" and was_made_for_fp8(checkpoint))):
+        return None
+    obstacle = _obstacle_in_files(checkpoint) or _obstacle_in_device(device, chosen)
     if obstacle and chosen:
         raise SettingsError(f"--activations fp8 cannot apply: {obstacle}.")
     if obstacle:
@@ -25,7 +25,9 @@ def choose_fp8_from(flag: str, checkpoint: Checkpoint, device: torch.device) -> 
         logger.warning("On a CPU, --activations fp8 rounds as a GPU would, but is no faster.")
     logger.info(
         "In {}, quantized matrices get FP8 activations. The head never does.",
-        "every step" if tokens == 1 else f"steps of {tokens} tokens or more",
+        "every step"
+        if tokens == 1
+        else f"steps of {tokens} tokens or more (FP8 ones on Hopper: {fp8.PACKED_TOKENS.start})",
     )
     return tokens
 
@@ -41,29 +43,28 @@ def warn_of_small_steps(fp8_from: int | None, prompt_tokens: int) -> None:
         )
 
 
-def _obstacle_in_files(checkpoint: Checkpoint, chosen: bool) -> str | None:
-    layers = [
+def _packed_layers(checkpoint: Checkpoint) -> list[str]:
+    return [
         layer
         for layer in checkpoint.layers
         if BLOCK_PREFIX.match(layer) and checkpoint.is_packed(layer)
     ]
+
+
+def _obstacle_in_files(checkpoint: Checkpoint) -> str | None:
     if not checkpoint.is_quantized:
         return f"{checkpoint.name} is dense, and would need --quantize"
-    if not (layers or checkpoint.quantize):
+    if not (checkpoint.quantize or _packed_layers(checkpoint)):
         return f"{checkpoint.name} has no quantized matrices in its layers"
-    if not (chosen or _was_made_for_fp8(checkpoint, layers)):
-        return f"{checkpoint.name} is not an FP8 checkpoint that was made for FP8 activations"
     return None
 
 
-def _was_made_for_fp8(checkpoint: Checkpoint, layers: list[str]) -> bool:
+def was_made_for_fp8(checkpoint: Checkpoint) -> bool:
     """Some settings ask for FP8 activations with 4-bit weights, which only the user may choose."""
-    headers = (checkpoint.headers.get(f"{layer}.weight") for layer in layers)
-    return (
-        checkpoint.scheme is not None
-        and checkpoint.scheme.fp8_activations
-        and all(header and header.dtype == torch.float8_e4m3fn for header in headers)
-    )
+    if checkpoint.scheme is None or not checkpoint.scheme.fp8_activations:
+        return False
+    headers = (checkpoint.headers.get(f"{layer}.weight") for layer in _packed_layers(checkpoint))
+    return all(header and header.dtype == torch.float8_e4m3fn for header in headers)
 
 
 def _obstacle_in_device(device: torch.device, chosen: bool) -> str | None:

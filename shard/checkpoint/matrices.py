@@ -30,6 +30,17 @@ def can_fuse(matrices: Sequence[Matrix]) -> bool:
     return all(_alike(matrices[0], other) for other in matrices[1:])
 
 
+def fusable_runs(matrices: Sequence[Matrix]) -> list[list[Matrix]]:
+    """Group neighbours that `can_fuse`, such as q and k before a v of more bits."""
+    runs: list[list[Matrix]] = []
+    for matrix in matrices:
+        if runs and _alike(runs[-1][0], matrix):
+            runs[-1].append(matrix)
+        else:
+            runs.append([matrix])
+    return runs
+
+
 def concatenate(matrices: Sequence[Matrix]) -> Matrix:
     """Stack the rows of matrices that `can_fuse`, as for q, k and v."""
     return matrices[0] if len(matrices) == 1 else _fuse(matrices, torch.cat)

@@ -50,7 +50,7 @@ def bench(
     ] = None,
     logger_level: LoggerLevel = "INFO",
     prefix_caching: Annotated[
-        bool, typer.Option(help="For shared-64. --host-kv and --cascade-attention turn it on too.")
+        bool, typer.Option(help="For shared-64. --host-kv turns it on too.")
     ] = False,
 ) -> None:
     """Start a shard and time its start, decode steps, first tokens and throughput."""
@@ -64,7 +64,7 @@ def bench(
     chosen = [replace(c, spare_steps=spare) if c.kind == "decode" else c for c in chosen]
     checked_names = {c.name for c in select_cases(check) if not (c.temperature or c.adapted)}
     to_check = [case for case in chosen if case.name in checked_names]
-    caching = prefix_caching or bool(settings.host_kv) or settings.cascade_attention
+    caching = prefix_caching or bool(settings.host_kv)
     settings = replace(settings, prefix_caching=caching, max_prefill_tokens=max_prefill_tokens)
     limits = Limits(max_prefill_tokens, settings.max_input_tokens, settings.max_total_tokens)
     try:
@@ -73,8 +73,7 @@ def bench(
         raise SettingsError(f"--json: cannot write {output}: {error.strerror}.") from None
 
     plain = replace(settings, kernels="torch", cuda_graphs=False, chunked_prefill=True)
-    plain = replace(plain, prefix_caching=False, host_kv=0, cascade_attention=False)
-    plain, in_fp8 = replace(plain, activations="16bit"), settings.activations != "16bit"
+    plain = replace(plain, prefix_caching=False, host_kv=0, activations="16bit")
     with ExitStack() as stack:
         shard = stack.enter_context(ShardProcess(settings, logger_level, metrics=True))
         if to_check:
@@ -84,8 +83,20 @@ def bench(
             measured = asyncio.run(time_cases(shard, kind, limits, chosen, report))
             if checked := {case: measured[case] for case in to_check if case in measured}:
                 shard.stop()  # Its KV cache fills the device.
-                asyncio.run(check_logprobs(reference, checked, report, in_fp8=in_fp8))
+                asyncio.run(check_logprobs(reference, checked, report, in_fp8=_rounds(settings)))
         except RouterError as error:
             raise ShardError(str(error)) from None
     if report.failed:
         raise ShardError(f"These figures do not count: {', '.join(dict.fromkeys(report.failed))}.")
+
+
+def _rounds(settings: Settings) -> bool:
+    """Whether the shard may have used FP8 activations."""
+    from shard.checkpoint import open_checkpoint
+    from shard.checkpoint.activations import was_made_for_fp8
+
+    if settings.activations != "auto":
+        return settings.activations == "fp8"
+    model, trusted = settings.model, settings.trust_remote_code
+    checkpoint = open_checkpoint(model, revision=settings.revision, trust_remote_code=trusted)
+    return was_made_for_fp8(checkpoint)

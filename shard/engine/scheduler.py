@@ -79,7 +79,7 @@ class Scheduler:
         if speculation.counts:
             self.drafting = Drafting(speculation, limits, self.block_manager, metrics)
         self._most_drafts, self._metrics = max(speculation.counts, default=0), metrics
-        cascades = settings.cascade_attention and None in limits.windows
+        cascades = settings.cascades and None in limits.windows
         self._prefixes = PrefixFinder() if cascades else None
         self._slides = any(limits.windows)
         slots = range(limits.rows, limits.rows + limits.snapshots)

@@ -13,6 +13,7 @@ from shard.runner import SharedPrefix, most_shared_prefixes
 
 _SHORTEST = 16  # blocks: a shorter prefix does not repay merging its result
 _LEAST_SAVED = 1024  # blocks, which take about as long to read as the extra launches to run
+_LEAST_SHARE = 0.7  # of all blocks. A plain step is not far behind, as it finds shared ones in L2
 
 
 class _Run(NamedTuple):
@@ -35,7 +36,7 @@ class PrefixFinder:
         self._found: tuple[list[Sequence], list[SharedPrefix]] = [], []
 
     def arrange(self, decoding: list[Sequence]) -> tuple[list[Sequence], list[SharedPrefix]]:
-        """Put those that share first. If that would not halve what is read, none does."""
+        """Put those that share first. If that would save too little, none does."""
         if decoding != self._batch:
             self._batch, self._found = decoding, _arrange(decoding)
         return self._found
@@ -46,7 +47,7 @@ def _arrange(decoding: list[Sequence]) -> tuple[list[Sequence], list[SharedPrefi
     common = [_common(a.table.digests, b.table.digests) for a, b in pairwise(alike)]
     runs = sorted(_cut(common), key=lambda run: -run.saved)[: most_shared_prefixes(len(alike))]
     read = sum(each.length for each in decoding) // BLOCK_SIZE
-    if sum(run.saved for run in runs) < max(_LEAST_SAVED, read // 2):
+    if sum(run.saved for run in runs) < max(_LEAST_SAVED, _LEAST_SHARE * read):
         return decoding, []
     sharers = [each for run in runs for each in alike[run.start : run.end]]
     prefixes = [SharedPrefix(run.end - run.start, run.blocks * BLOCK_SIZE) for run in runs]

@@ -5,7 +5,8 @@ of its own and rounded, and so is each row of W, from its value in bfloat16. The
 summed in float32, and the sums are rounded to bfloat16 before the two scales multiply them.
 
 Routed experts differ, since kernels of our own multiply them. Their weights keep the scale that
-they have for each 128 inputs, so only FP4 values are rounded, and the sums stay in float32.
+they have for each 128 inputs, so only FP4 values are rounded, and the sums stay in float32. Hopper
+multiplies other FP8 weights in that way too, where it is faster.
 """
 
 from operator import itemgetter
@@ -18,13 +19,16 @@ from shard.kernels.experts import Experts, Router
 from shard.kernels.weights import Encoding, PackedWeight, QuantizedWeight, Weight
 
 OLDEST_CARD = (8, 9)
-FEWEST_TOKENS = {"cuda": 1024, "cpu": 1}
+FEWEST_TOKENS = {"cuda": 512, "cpu": 1}
 """A GPU unpacks the whole matrix to FP8, which a smaller step does not repay. A CPU gains nothing
 in any step, and only shows what the rounding costs at worst."""
 
+PACKED_TOKENS = range(64, 1024)
+"""Hopper multiplies FP8 weights as they are packed in these steps. In larger ones cuBLAS wins."""
+
 INPUTS_PER_SCALE = 128  # of an expert
 
-_EXPERT_SHARE = 16  # the mean expert must get one in this many of `fp8_from` tokens: 64 on a GPU
+_EXPERT_SHARE = 8  # the mean expert must get one in this many of `fp8_from` tokens: 64 on a GPU
 _LARGEST_E4M3 = 448
 _SMALLEST_SCALE = 2.0**-100  # of a row of zeros
 _OUTPUT_MULTIPLE = 16  # as cuBLAS demands
@@ -38,6 +42,16 @@ def suits(weight: Weight | None, tokens: int, fp8_from: int | None) -> TypeGuard
         and tokens >= fp8_from
         and isinstance(weight, PackedWeight)
         and weight.shape[0] % _OUTPUT_MULTIPLE == 0
+    )
+
+
+def suits_packed(weight: Weight | None, tokens: int) -> TypeGuard[PackedWeight]:
+    """Whether Hopper takes FP8 activations for a matrix as it is packed, as for an expert."""
+    return (
+        suits(weight, tokens, PACKED_TOKENS.start)
+        and tokens in PACKED_TOKENS
+        and weight.format.encoding is Encoding.E4M3
+        and _needs_no_scale_of_ours(weight)
     )
 
 

@@ -1,7 +1,9 @@
 """A linear layer: one or more of the checkpoint's matrices, applied to the same input."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TypeVar
 
 import torch
@@ -17,7 +19,9 @@ Quantized = TypeVar("Quantized", QuantizedWeight, PackedWeight)
 
 Correction = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Takes x [T, inputs], adapter slots [T] and an addend [T, outputs] or None, and returns that
-addend plus what each token's adapter adds to the product. It changes none of its arguments."""
+addend plus what each token's adapter adds to the product. It changes none of its arguments.
+
+Before a gate it goes first. Otherwise the addend is the product itself, so the two can overlap."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Part:
 class Linear:
     backend: Backend
     parts: tuple[Part, ...]
-    weights: tuple[Weight, ...]  # one for all the parts, or one each if they cannot be fused
+    weights: tuple[Weight, ...]  # one for each run of parts that can be fused
     inputs: int
     outputs: int  # counted before the gate
     bias: Tensor | None = None  # [outputs]
@@ -49,8 +53,9 @@ class Linear:
         """Return the projection of x [T, inputs], plus `residual`."""
         group = self.summed_over
         addend = residual if group is None or group.rank == 0 else None
-        if batch.adapter_slots is not None and self.correction is not None:
-            addend = self.correction(x, batch.adapter_slots, addend)
+        slots, correction = batch.adapter_slots, self.correction
+        if slots is not None and correction is not None and self.gate is not None:
+            addend = correction(x, slots, addend)
         if len(self.weights) == 1:
             y = self.backend.linear(
                 x,
@@ -62,6 +67,8 @@ class Linear:
             )
         else:
             y = self._part_by_part(x, addend)
+        if slots is not None and correction is not None and self.gate is None:
+            y = correction(x, slots, y)
         return y if group is None else group.all_reduce(y)
 
     def bare(self, x: Tensor) -> Tensor:
@@ -70,6 +77,13 @@ class Linear:
             return self.backend.linear(x, self.weights[0])
         parts = [self.backend.linear(x, weight) for weight in self.weights]
         return torch.cat(parts, 1) if self.gate is None else torch.stack(parts, 2).flatten(1)
+
+    def weight_of(self, part: Part) -> Weight:
+        """The matrix that holds a part."""
+        ends = list(accumulate(weight.shape[0] for weight in self.weights))
+        if self.gate is not None and len(ends) > 1:  # the two take turns
+            return self.weights[part.outputs.start]
+        return self.weights[bisect_right(ends, part.outputs.start)]
 
     def take_input_order(self) -> Tensor | None:
         """If the matrix permutes its inputs, leave that to the caller, and return the order."""

@@ -15,6 +15,7 @@ from shard.checkpoint import (
     as_dense,
     can_fuse,
     concatenate,
+    fusable_runs,
     interleave,
     read_together,
     take_rows,
@@ -263,8 +264,10 @@ class Loader:
         column_order: Tensor | None = None,
     ) -> Linear:
         """Fuse and pack matrices, whose rows or columns are already in any order given."""
-        if can_fuse(matrices):
-            matrices = [concatenate(matrices) if gate is None else interleave(*matrices)]
+        if gate is None:
+            matrices = [concatenate(run) for run in fusable_runs(matrices)]
+        elif can_fuse(matrices):
+            matrices = [interleave(*matrices)]
         ends = list(accumulate(source.outputs for source in sources))
         orders = [source.picked if row_order is None else row_order for source in sources]
         parts = tuple(

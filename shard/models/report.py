@@ -17,10 +17,8 @@ def log_kernels(model: Model) -> None:
     """Log a line for each kind of matrix, naming the layers that have it."""
     names: dict[str, list[str]] = defaultdict(list)
     for projection in model.projections:
-        fused = len(projection.weights) == 1
-        for index, part in enumerate(projection.parts):
-            weight = projection.weights[0 if fused else index]
-            names[_kind(weight, model.backend)].append(part.name)
+        for part in projection.parts:
+            names[_kind(projection.weight_of(part), model.backend)].append(part.name)
     for name, experts in model.experts.items():
         for matrix, weight in zip(("gate_up_proj", "down_proj"), experts.first_slot, strict=True):
             names[_kind(weight, model.backend, "the W16A16 kernels")].append(f"{name}.{matrix}")
@@ -76,7 +74,7 @@ def _ranges(numbers: list[int]) -> str:
 def _log_unfused(projections: list[Linear]) -> None:
     if names := [part.name for each in projections if len(each.weights) > 1 for part in each.parts]:
         logger.info(
-            "Multiplied one by one, which is slower, because their bits, groups or act-order "
+            "Multiplied in several GEMMs, which is slower, because their bits, groups or act-order "
             "differ: {}",
             _summary(names),
         )

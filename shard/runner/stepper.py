@@ -97,7 +97,7 @@ class Stepper:
         self._prefiller = Prefiller(model, cache, self._tables, limits)
         self._sizes = bucket_sizes(min(limits.rows, limits.step_tokens))
         self._staged = StagedBatch(self._sizes[-1], self._device)
-        self._cascades = settings.cascade_attention
+        self._cascades = settings.cascades
         self._graphs: dict[_Shape, Graph[Samples | Tensor]] = {}
         self._adapters = adapters
         self._graphs_have_dora = adapters is not None and adapters.has_dora

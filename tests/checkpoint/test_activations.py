@@ -13,6 +13,8 @@ from shard.errors import SettingsError
 from shard.kernels import fp8
 from shard.kernels.cuda import fp8 as cuda_fp8
 from shard.kernels.cuda import tiles
+from shard.kernels.cuda.bindings import Bindings
+from shard.kernels.cuda.card import Card
 from shard.kernels.reference import TorchBackend
 from shard.kernels.spec import BackendSpec
 from shard.layers.linear import only_reader
@@ -60,8 +62,8 @@ def test_auto_takes_only_checkpoints_that_were_made_for_it(
     checkpoint = open_checkpoint(CHECKPOINTS / folder, quantize=quantize)
     with log_lines() as lines:
         found = [choose_fp8_from(flag, checkpoint, CUDA) for flag in ("16bit", "auto", "fp8")]
-    assert found == [None, 1024 if automatic else None, 1024]
-    assert ["1024 tokens or more" in line for line in lines] == [automatic, True]
+    assert found == [None, 512 if automatic else None, 512]
+    assert ["512 tokens or more" in line for line in lines] == [True] * (1 + automatic)
 
 
 @pytest.mark.parametrize(
@@ -193,3 +195,22 @@ def test_the_plan_for_hopper_counts_the_room_to_unpack(monkeypatch):
     (plain, largest), (quantized, _) = scratch("16bit"), scratch("auto")
     assert quantized[Purpose.WORKSPACE] - plain[Purpose.WORKSPACE] == 2 * largest
     assert quantized[Purpose.ACTIVATIONS] > plain[Purpose.ACTIVATIONS]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_by_default_an_fp8_checkpoint_gets_it_on_a_gpu(dtype):
+    if Card(Bindings(), torch.device("cuda:0")).architecture < 89:
+        pytest.skip("needs FP8 tensor cores")
+    folder, default = "formats/fp8-dynamic", Settings.activations
+    case = expected_cases(folder)[-1]
+    with (
+        local_shard(folder, device="cuda", dtype=dtype, activations=default) as shard,
+        TgiRouter(shard.socket) as router,
+    ):
+        router.warmup()
+        answers = router.run(*(router.request(case, prefill_logprobs=True) for _ in range(6)))
+        assert shard.engine._runner.model.backend.fp8_from == 512
+    for answer in answers:
+        assert answer.ids[0] == case["greedy_ids"][0]
+        assert answer.logprobs[0] == pytest.approx(case["greedy_logprobs"][0], abs=0.3)

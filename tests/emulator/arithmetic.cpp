@@ -39,6 +39,14 @@ Word low_bits(Word count) {
   return uint8_t(count) >= 64 ? ~Word(0) : (Word(1) << uint8_t(count)) - 1;
 }
 
+// Call body(byte of a, byte of b, its place) four times, and add up the results.
+template <class Body>
+Word sum_over_bytes(Word a, Word b, Body body) {
+  Word sum = 0;
+  for (int at = 0; at < 32; at += 8) sum += body(int(a >> at & 255), int(b >> at & 255), at);
+  return sum;
+}
+
 Action on_integers(const Instruction& in, const Type& type) {
   const Integer n(type);
   const int bits = type.bits;
@@ -74,6 +82,12 @@ Action on_integers(const Instruction& in, const Type& type) {
   if (in.is("popc")) return WORDS(std::popcount(n(a)));
   if (in.is("clz")) return WORDS(std::countl_zero(n(a)) - n.unused);
   if (in.is("prmt") && in.parts.size() == 2) return WORDS(permute(a, b, c));
+  if (in.is("dp4a") && !in.has("s32")) {
+    return WORDS(c + sum_over_bytes(a, b, [](int x, int y, int) { return Word(x * y); }));
+  }
+  if (in.is("vabsdiff4") && in.parts.size() == 4 && !in.has("s32")) {
+    return WORDS(sum_over_bytes(a, b, [](int x, int y, int at) { return Word(abs(x - y)) << at; }));
+  }
   if (in.is("lop3")) return WORDS(truth_table(a, b, c, d));
   return {};
 }

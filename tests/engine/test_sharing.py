@@ -54,6 +54,7 @@ def test_a_short_match_does_not_spoil_a_long_one():
         [Decoding(("short", 15)) for _ in range(128)],
         [Decoding(("little in all", 100)) for _ in range(8)],
         [Decoding(("system", 200), (f"mostly its own{n}", 300)) for n in range(16)],
+        [Decoding(("system", 64), (f"a third its own{n}", 32)) for n in range(32)],
         [Decoding(("too few", 2000)) for _ in range(3)],
         [Decoding() for _ in range(8)],
     ],
@@ -83,6 +84,7 @@ def test_sharers_have_exactly_that_prefix_in_common(kinds):
 def eager_to_share(monkeypatch):
     monkeypatch.setattr("shard.engine.sharing._SHORTEST", 2)
     monkeypatch.setattr("shard.engine.sharing._LEAST_SAVED", 1)
+    monkeypatch.setattr("shard.engine.sharing._LEAST_SHARE", 0.5)
 
 
 def serve_two_crowds(router):
@@ -98,9 +100,7 @@ def serve_two_crowds(router):
 @pytest.mark.parametrize("graphs", [False, True])
 def test_the_answers_are_those_of_transformers(own_router, eager_to_share, graphs):
     steps = []
-    router = own_router(
-        cascade_attention=True, max_batch_size=10, overlap=graphs, broadcast=steps.append
-    )
+    router = own_router(max_batch_size=10, overlap=graphs, broadcast=steps.append)
     router.warmup()
     if graphs:
         router.capture_graphs()
@@ -114,7 +114,7 @@ def test_the_answers_are_those_of_transformers(own_router, eager_to_share, graph
 
 @pytest.mark.gpu
 def test_on_a_gpu(own_router, eager_to_share):
-    router = own_router(cascade_attention=True, max_batch_size=24, device="cuda", dtype="float16")
+    router = own_router(max_batch_size=24, device="cuda", dtype="float16")
     router.warmup()
     for request in serve_two_crowds(router):
         assert_greedy(request.prompt, router.tokens(request), tolerance=0.05)

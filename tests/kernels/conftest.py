@@ -23,10 +23,10 @@ def cuda(request, dtype, card):
 
 
 @pytest.fixture
-def cuda_in_fp8(cuda):
+def cuda_in_fp8(cuda, card):
     """The same backend, with FP8 activations from 4 tokens on."""
     properties = torch.cuda.get_device_properties(cuda.device)
-    if (properties.major, properties.minor) < (8, 9):
+    if (properties.major, properties.minor) < (8, 9) or (card and card.architecture < 89):
         pytest.skip("needs FP8 tensor cores")
     portable = not cuda.context.has_dependent_launch
     return type(cuda)(cuda.device, cuda.dtype, portable=portable, fp8_from=4)

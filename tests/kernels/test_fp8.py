@@ -169,6 +169,29 @@ class TestCuda(Cases):
             assert backend.linear(x, first, feeds=feeds).dtype == backend.dtype
             assert backend.rms_norm(x, norm, 1e-5, feeds=feeds).dtype == backend.dtype
 
+    @pytest.mark.parametrize(
+        ("name", "tokens", "n", "k", "gate"),
+        [
+            ("fp8", 128, 144, 1000, None),
+            ("fp8-block", 131, 48, 640, Gate.SILU),
+            ("fp8", 64, 272, 384, Gate.GELU_TANH),
+            ("fp8-block", 300, 16, 1024, None),
+            pytest.param("fp8-block", 1023, 6144, 512, Gate.SILU, marks=pytest.mark.hardware),
+            pytest.param("fp8", 570, 2064, 2048, None, marks=pytest.mark.hardware),
+        ],
+    )
+    def test_hopper_rounds_only_the_tokens(self, backend, name, tokens, n, k, gate):
+        if not backend.context.has_wgmma:
+            pytest.skip("needs wgmma")
+        weight = exact.FORMATS[name](n, k)
+        x = exact.with_outliers(tokens, k, backend.dtype, backend.device)
+        x *= torch.rand(tokens, 1).to(x) + 0.1
+        bias, addend = torch.randn(n).to(x), torch.randn(tokens, n).to(x)
+        packed, terms = backend.pack(weight), {"bias": bias, "addend": addend, "gate": gate}
+        found = backend.linear(x, packed, **terms)
+        assert errors(found, exact.linear(in_e4m3(x), weight, **terms)).max() < 0.007
+        assert torch.equal(found, backend.linear(x, packed, **terms))
+
     def test_a_large_matrix_is_unpacked_in_pieces(self, backend):
         weight = exact.random_weight(592, 200)
         packed = backend.pack(weight)

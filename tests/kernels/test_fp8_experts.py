@@ -89,11 +89,11 @@ class TestTwin(Cases):
     def test_which_formats_and_steps_get_it(self, backend):
         def suits(mixture, tokens, count=2):
             router = replace(mixture.router, weight=torch.empty(count, 0), top_k=8)
-            return fp8.suits_experts(mixture.experts, router, tokens, 1024)
+            return fp8.suits_experts(mixture.experts, router, tokens, 512)
 
         mixtures = {kind: Mixture(backend, 1, 256, 256, kind, top_k=1) for kind in exact.FORMATS}
         assert {kind for kind, each in mixtures.items() if suits(each, 1024)} == set(IN_FP8)
-        steps = [(1023, 8), (1024, 128), (4095, 512), (4096, 512)]
+        steps = [(511, 8), (1024, 128), (4095, 512), (4096, 512)]
         assert [suits(mixtures["awq"], *step) for step in steps] == [False, True, False, True]
 
 

@@ -25,6 +25,7 @@ def pretend_card(monkeypatch, name, capability):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(Bindings, "architecture", lambda self, card: card if card >= 75 else 0)
 
 
 class SwappedNibbles(TorchBackend):

@@ -7,6 +7,7 @@ from shard.kernels.cuda.bindings import Matrix
 from shard.kernels.cuda.context import WORKSPACE_COUNTERS, WORKSPACE_FLOATS
 from shard.kernels.cuda.tiles import TILE, ceil_div
 from shard.kernels.cuda.tiling import mma_tiling, wgmma_tilings
+from shard.kernels.fp8 import PACKED_TOKENS
 
 matrices = st.builds(
     Matrix,
@@ -19,10 +20,12 @@ processor_counts = st.integers(14, 192)
 
 
 @settings(max_examples=300)
-@given(token_counts, matrices, processor_counts)
-def test_hopper(tokens, matrix, processors):
-    for cut in wgmma_tilings(tokens, matrix, processors):
-        slot = cut.tokens * TILE * 2 + matrix.tile_bytes
+@given(token_counts, matrices, processor_counts, st.booleans())
+def test_hopper(tokens, matrix, processors, fp8):
+    fp8 &= tokens >= PACKED_TOKENS.start
+    for cut in wgmma_tilings(tokens, matrix, processors, fp8=fp8):
+        assert not fp8 or cut.tokens in (64, 128, 192)
+        slot = cut.tokens * TILE * (1 if fp8 else 2) + matrix.tile_bytes
         messages = ceil_div(8, cut.split) * (cut.split - 1) * cut.tokens * 64
         assert 2 <= cut.stages <= 8
         assert 1 <= cut.split <= min(8, matrix.input_tiles)

@@ -1,9 +1,11 @@
 """Every checkpoint gives its expected tokens and logprobs through the socket, however batched."""
 
 import math
+import time
 
 import pytest
 
+from shard.runner.prefiller import Prefiller
 from tests.support.checkpoints import MODEL_FOLDERS, assert_logprobs_close, expected_cases
 from tests.support.routers import BLOCK, TgiRouter
 from tests.support.shards import local_shard
@@ -79,9 +81,14 @@ class TestBatching:
             served.router.run(request)
         served.check(requests, served.cases)
 
-    def test_a_chunked_prompt_shares_steps_with_decoding(self, served):
-        router, (*short, long) = served.router, served.cases
+    def test_a_chunked_prompt_shares_steps_with_decoding(self, served, monkeypatch):
+        def as_in_a_real_model(self, step, may_replay):
+            time.sleep(0.03)  # chunks wait for no call, and a toy's would all end within one
+            return run(self, step, may_replay)
+
+        router, (*short, long), run = served.router, served.cases, Prefiller.run
         router.warmup(max_prefill_tokens=32)
+        monkeypatch.setattr(Prefiller, "run", as_in_a_real_model)
         running = [router.request(case, prefill_logprobs=True) for case in short]
         chunked = router.request(long, chunk_len=13, prefill_logprobs=True)
 
@@ -91,6 +98,7 @@ class TestBatching:
             assert batch.current_tokens <= 32
             batch = router.decode(batch)
         assert len(router.answers[running[0].id].ids) >= len(long["prompt_ids"]) // 32
+        monkeypatch.undo()
         router.finish(batch)
         router.warmup()
         served.check([*running, chunked], served.cases)

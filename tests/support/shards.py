@@ -82,6 +82,7 @@ def local_shard(model="awq-gemm", **fields):
         defaults = {
             "device": "cpu",
             "dtype": "float32",
+            "activations": "16bit",  # as in the toys' expected answers
             "uds_path": Path(folder, "shard"),
             "metrics_port": free_port(),
         }

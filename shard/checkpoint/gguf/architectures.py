@@ -134,9 +134,11 @@ class Translation:
         }
         if not settings.causal:
             config["is_causal"] = False
-        if any(header.block_type for header in stored.values()):
+        if quantized := any(header.block_type for header in stored.values()):
             config["quantization_config"] = {"quant_method": "gguf"}
-        elif any(header.dtype == torch.float16 for header in stored.values()):
+        dense = {header.dtype for header in stored.values()}
+        # A block's scales are float16, and the kernels decode to that type in fewer instructions.
+        if (quantized or torch.float16 in dense) and torch.bfloat16 not in dense:
             config["dtype"] = "float16"
         if self._name in ("gemma2", "gemma3", "phi3"):
             config["sliding_window"] = settings.window or None

@@ -56,7 +56,7 @@ class CudaBackend:
         gate: Gate | None = None,
         feeds: Weight | None = None,
     ) -> Tensor:
-        if self._fp8 and fp8.suits(weight, len(x), self.fp8_from):
+        if self._fp8 and self._fp8.suits(weight, len(x)):
             return self._fp8.multiply(x, weight, _EPILOGUES[gate], bias, addend, feeds)
         return multiply(self.context, x, weight, _EPILOGUES[gate], bias, addend)
 
@@ -87,7 +87,7 @@ class CudaBackend:
         return attention.attend(self.context, qkv, spec, batch)
 
     def delta_rule(self, qkvz: Tensor, ba: Tensor, spec: DeltaSpec, batch: Batch) -> Tensor:
-        return delta.delta_rule(qkvz, ba, spec, batch)
+        return delta.delta_rule(qkvz, ba, spec, batch, early=self.context.has_dependent_launch)
 
     def accept_drafts(
         self, shape: DeltaShape, cache: KVCache, rows: Tensor, positions: Tensor, accepted: Tensor

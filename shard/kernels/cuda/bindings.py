@@ -124,6 +124,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "rms_norm": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_int, c_float),
     "fp8_quantize": (c_void_p, c_void_p, c_int, c_int),
     "fp8_rms_norm": (c_void_p, c_void_p, c_void_p, c_int, c_int, c_float),
+    "sm90_fp8_gemm": (c_void_p, Matrix, Output, Tiling),
     "fp8_unpack": (Matrix, c_void_p, c_void_p),
     "fp8_finish": (ScaledSums, Output, c_int),
     "store_kv": (Attention, c_int),

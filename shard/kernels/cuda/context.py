@@ -41,16 +41,16 @@ class CudaContext(Card):
     def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(rows, columns, dtype=dtype or self.dtype, device=self.device)
 
-    def tilings(self, tokens: int, matrix: Matrix) -> tuple[Tiling, ...]:
+    def tilings(self, tokens: int, matrix: Matrix, *, fp8: bool = False) -> tuple[Tiling, ...]:
         """Return how this card should cut a GEMM, for each of its launches."""
         # No block is narrower than 8 tokens, and beyond 256 none worth trying is narrower than 64.
         step = 8 if tokens <= 256 else 64
         sizes = matrix.channel_tiles, matrix.input_tiles, matrix.tile_bytes
-        return self._remembered_tilings(-(-tokens // step) * step, sizes)
+        return self._remembered_tilings(-(-tokens // step) * step, sizes, fp8)
 
-    def _choose_tilings(self, tokens: int, sizes: tuple[int, ...]) -> tuple[Tiling, ...]:
+    def _choose_tilings(self, tokens: int, sizes: tuple[int, ...], fp8: bool) -> tuple[Tiling, ...]:
         gemm = tokens, Matrix(None, *sizes), self.processors
-        return wgmma_tilings(*gemm) if self.has_wgmma else (mma_tiling(*gemm),)
+        return wgmma_tilings(*gemm, fp8=fp8) if self.has_wgmma else (mma_tiling(*gemm),)
 
     def launch(self, kernel: str, *arguments: object) -> None:
         """Queue a kernel on torch's current stream."""

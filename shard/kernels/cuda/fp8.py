@@ -1,9 +1,10 @@
-"""GEMMs with FP8 activations: the matrix is unpacked to FP8, and cuBLAS multiplies.
+"""GEMMs with FP8 activations: by Hopper's kernel, or by cuBLAS on a matrix unpacked to FP8.
 
 Quantized activations are a tensor of E4M3 with a row for each token, as csrc/fp8/tokens.cuh draws.
 """
 
 from dataclasses import replace
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -51,9 +52,16 @@ class Fp8Gemms:
         self._fp8_from = fp8_from
         self._one = torch.ones((), dtype=torch.float32, device=context.device)
 
+    def suits(self, weight: Weight | None, tokens: int) -> TypeGuard[PackedWeight]:
+        """Whether this GEMM takes FP8 activations."""
+        return self._stays_packed(weight, tokens) or fp8.suits(weight, tokens, self._fp8_from)
+
+    def _stays_packed(self, weight: Weight | None, tokens: int) -> bool:
+        return self._context.has_wgmma and fp8.suits_packed(weight, tokens)
+
     def can_feed(self, weight: Weight | None, tokens: int) -> bool:
         """Whether the kernel that makes this matrix's inputs can quantize them too."""
-        if not fp8.suits(weight, tokens, self._fp8_from) or weight.input_order is not None:
+        if not self.suits(weight, tokens) or weight.input_order is not None:
             return False
         return weight.shape[1] % 8 == 0 and weight.shape[1] <= _WIDEST_STAGED_ROW
 
@@ -76,14 +84,20 @@ class Fp8Gemms:
         context, tokens, channels = self._context, len(x), weight.shape[0]
         if x.dtype != E4M3:
             x = quantize(context, gemm.in_column_order(context, aligned(x), weight))
-        product = self._product(x, weight)
-        sums = ScaledSums(*map(address, (product, x, weight.tensors[1])), weight.shape[1])
         bias, addend = (None if t is None else aligned(t.to(context.dtype)) for t in (bias, addend))
         width = channels if epilogue is Epilogue.PLAIN else channels // 2
-        quantized = self.can_feed(feeds, tokens)
+        packed = self._stays_packed(weight, tokens)
+        quantized = not packed and self.can_feed(feeds, tokens)
         out = _empty_tokens(context, tokens, width) if quantized else context.empty(tokens, width)
         output = Output(*map(address, (out, bias, addend)), tokens, channels, epilogue)
-        context.launch("fp8_finish", sums, output, quantized)
+        if packed:
+            matrix = gemm.describe(weight, context.dtype)
+            for tiling in context.tilings(tokens, matrix, fp8=True):
+                context.launch("sm90_fp8_gemm", x.data_ptr(), matrix, output, tiling)
+        else:
+            product = self._product(x, weight)
+            sums = ScaledSums(*map(address, (product, x, weight.tensors[1])), weight.shape[1])
+            context.launch("fp8_finish", sums, output, quantized)
         return out
 
     def _product(self, x: Tensor, weight: PackedWeight) -> Tensor:

@@ -24,6 +24,7 @@ class Cut(NamedTuple):
 
     tokens: int
     split: int
+    fp8: bool = False  # activations, which speed up all cuts alike
 
     def blocks(self, tokens: int, matrix: Matrix) -> int:
         return ceil_div(tokens, self.tokens) * matrix.channel_tiles * self.split
@@ -47,45 +48,48 @@ class Cut(NamedTuple):
             needs_three = ceil_div(matrix.channel_tiles, processors) == 3
             together = 3 if needs_three and self.tokens <= 16 else 2
             room = _SHARED_BYTES // together - _BESIDE_THE_RING
-        slot_bytes = self.tokens * TILE * 2 + matrix.tile_bytes
+        slot_bytes = self.tokens * TILE * (1 if self.fp8 else 2) + matrix.tile_bytes
         stages, end_tile = min(room // slot_bytes, _MOST_STAGES), first_tile + matrix.channel_tiles
-        return Tiling(*self, stages, together * processors, first_tile, end_tile)
+        return Tiling(self.tokens, self.split, stages, together * processors, first_tile, end_tile)
 
 
-def cuts(tokens: int, matrix: Matrix) -> Iterator[Cut]:
+def cuts(tokens: int, matrix: Matrix, *, fp8: bool = False) -> Iterator[Cut]:
     """Yield the cuts worth trying: none with blocks far too small, or fewer than two tiles each."""
-    for block_tokens in (*_SHORT_BLOCKS, *_long_blocks(matrix)):
+    for block_tokens in (*_SHORT_BLOCKS, *_long_blocks(matrix, fp8)):
         if 2 * block_tokens >= min(tokens, 128):
             for split in range(1, max(1, min(_LARGEST_CLUSTER, matrix.input_tiles // 2)) + 1):
-                yield Cut(block_tokens, split)
+                yield Cut(block_tokens, split, fp8)
 
 
-def wgmma_cut(tokens: int, matrix: Matrix, processors: int) -> Cut:
+def wgmma_cut(tokens: int, matrix: Matrix, processors: int, fp8: bool) -> Cut:
     if tokens > _SHORT_BLOCKS[-1]:
         return min(
-            cuts(tokens, matrix), key=lambda cut: cut.microseconds(tokens, matrix, processors)
+            cuts(tokens, matrix, fp8=fp8),
+            key=lambda cut: cut.microseconds(tokens, matrix, processors),
         )
     # A short kernel starts among the blocks of the one before. With more blocks than one and a half
     # to an SM, or in larger clusters, some find no place until others of their own have ended.
     split = min(3 * processors // 2 // matrix.channel_tiles, matrix.input_tiles // 4, 6)
-    return Cut(_short_block(tokens), max(1, split))
+    return Cut(_short_block(tokens), max(1, split), fp8)
 
 
-def wgmma_tilings(tokens: int, matrix: Matrix, processors: int) -> tuple[Tiling, ...]:
+def wgmma_tilings(
+    tokens: int, matrix: Matrix, processors: int, *, fp8: bool = False
+) -> tuple[Tiling, ...]:
     """One launch, or two if its last wave of blocks would leave many SMs idle."""
-    whole = wgmma_cut(tokens, matrix, processors)
+    whole = wgmma_cut(tokens, matrix, processors, fp8)
     best: tuple[Tiling, ...] = (whole.tiling(matrix, processors),)
     if tokens <= _SHORT_BLOCKS[-1]:
         return best
     to_beat = whole.microseconds(tokens, matrix, processors) / _GAIN_OF_TWO_LAUNCHES
-    for first in (Cut(block_tokens, 1) for block_tokens in _long_blocks(matrix)):
+    for first in (Cut(block_tokens, 1, fp8) for block_tokens in _long_blocks(matrix, fp8)):
         # The first launch takes the channels that fill whole waves, and the rest are cut finer.
         waves = first.blocks(tokens, matrix) // processors
         tiles = waves * processors // ceil_div(tokens, first.tokens)
         if not 0 < tiles < matrix.channel_tiles:
             continue
         head, rest = _narrowed(matrix, tiles), _narrowed(matrix, matrix.channel_tiles - tiles)
-        second = wgmma_cut(tokens, rest, processors)
+        second = wgmma_cut(tokens, rest, processors, fp8)
         time = first.microseconds(tokens, head, processors)
         time += second.microseconds(tokens, rest, processors)
         if time < to_beat:
@@ -98,7 +102,12 @@ def mma_tiling(tokens: int, matrix: Matrix, processors: int) -> Tiling:
     """Share out the inputs until every SM has two blocks, but leave each block four tiles."""
     block_tokens = _short_block(tokens)
     pieces = ceil_div(tokens, block_tokens) * matrix.channel_tiles
-    split = max(1, min(2 * processors // pieces, matrix.input_tiles // 4, 8))
+    most = max(1, min(matrix.input_tiles // 4, 8))
+    split = max(1, min(2 * processors // pieces, most))
+    # Twice as many are worth their sums if the SMs then get far more equal shares.
+    rounds, finer_rounds = (ceil_div(pieces * each, processors) for each in (split, 2 * split))
+    if rounds == 2 and finer_rounds == 3 and 2 * split <= most:
+        split *= 2
     return Tiling(tokens=block_tokens, split=split)
 
 
@@ -106,9 +115,9 @@ def _narrowed(matrix: Matrix, channel_tiles: int) -> Matrix:
     return Matrix(None, channel_tiles, matrix.input_tiles, matrix.tile_bytes)
 
 
-def _long_blocks(matrix: Matrix) -> tuple[int, ...]:
-    """With 8-bit weights, the longest would leave room for only two slots."""
-    return _LONG_BLOCKS if matrix.tile_bytes < 2 * PLANE_BYTES else _LONG_BLOCKS[:-1]
+def _long_blocks(matrix: Matrix, fp8: bool) -> tuple[int, ...]:
+    """The longest has too few slots with 8-bit weights, and too few registers with FP8's sums."""
+    return _LONG_BLOCKS[:-1] if fp8 or matrix.tile_bytes >= 2 * PLANE_BYTES else _LONG_BLOCKS
 
 
 def _short_block(tokens: int) -> int:
