@@ -1,7 +1,7 @@
 """Attaches a pool of LoRA adapters to a model's projections."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -47,6 +47,7 @@ def attach_lora(
     for projection, own in zip(projections, entries, strict=True):
         outputs = [range(projection.outputs)[part.outputs] for part in projection.parts]
         site = LoraSite.of(values, own, outputs, max_rank, partials)
+        site = replace(site, follows_gemm=projection.gate is None)
         kinds[projection.inputs, site.gated, site.vector] = projection
         projection.correction = partial(_correct, add_lora, site, projection, dora)
     if backend.name != "torch":

@@ -219,9 +219,10 @@ def test_only_a_warmup_that_changes_the_limits_starts_afresh(own_router):
     assert router.metric("prefix_hit_tokens_total") == 0
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_one_request_to_a_step_gives_the_same_bits_in_any_company(own_router, device):
-    router = own_router(device=device, dtype="bfloat16", max_batch_size=1, prefix_caching=False)
+def test_one_request_to_a_step_gives_the_same_bits_in_any_company(own_router, device, dtype):
+    router = own_router(device=device, dtype=dtype, max_batch_size=1, prefix_caching=False)
     alone, crowded = (router.request(TEXT[:45], sampling={"do_sample": True}) for _ in range(2))
     router.run(alone)
     router.run(router.request(TEXT[:90], 3), crowded, router.request(TEXT[:2], 12))

@@ -1,5 +1,7 @@
 """Kernels that run beside their neighbours give the same bits as when they run alone."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -33,15 +35,19 @@ def steps_that_differ(cuda, tokens, repeats=200):
         normed = cuda.rms_norm(x, norm, 1e-5)
         wide = cuda.linear(normed, up, addend=add_lora(first, normed, slots, None), gate=Gate.SILU)
         pause()
-        return cuda.linear(wide, down, addend=add_lora(second, wide, slots, x))
+        product = cuda.linear(wide, down, addend=x)
+        pause()
+        return add_lora(replace(second, follows_gemm=True), wide, slots, product)
 
-    alone, graph = mlp(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    inputs, graph = (x.clone(), x.flip(1)), torch.cuda.CUDAGraph()
+    alone = [(x.copy_(each), mlp(torch.cuda.synchronize))[1] for each in inputs]
     with torch.cuda.graph(graph):
         found = mlp()
     differing = 0
-    for _ in range(repeats):
+    for step in range(repeats):
+        x.copy_(inputs[step % 2])  # so that whatever is read too early is wrong
         graph.replay()
-        differing += not torch.equal(found, alone)
+        differing += not torch.equal(found, alone[step % 2])
     return differing
 
 

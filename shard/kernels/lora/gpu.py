@@ -30,7 +30,7 @@ def add_lora(site: LoraSite, x: Tensor, slots: Tensor, addend: Tensor | None) ->
     early = x.is_cuda and kernels is by_token and torch.cuda.get_device_capability(x.device)[0] >= 9
     launch = {"EARLY": early, "launch_pdl": early} if kernels is by_token else {"tokens": tokens}
     shared = (site.values, site.directory, slots, partials, site.directory.stride(0), inputs)
-    settled = (int(addend is not None and not site.gated),) if kernels is by_token else ()
+    settled = (int(addend is not None and site.follows_gemm),) if kernels is by_token else ()
     kernels.shrink_kernel[parts, splits, groups](
         *shared, rank_room, x, *settled, num_warps=4, **launch
     )

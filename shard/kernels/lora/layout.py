@@ -39,6 +39,7 @@ class LoraSite:
     max_rank: int
     gated: bool  # two parts take turns; otherwise each has consecutive outputs
     vector: int  # outputs that move together: it divides every boundary between parts or rows
+    follows_gemm: bool = False  # an addend is that GEMM's result, so x is older than its launch
 
     @classmethod
     def of(
