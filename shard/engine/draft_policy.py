@@ -11,7 +11,7 @@ from operator import mul
 
 from shard.runner import Outcome, Speculation, Step, padded_size
 
-ALLOWANCE = 0.02
+ALLOWANCE = 0.01
 """The share of the time that may go to drafts that do not pay, to see whether they do by now."""
 
 _MOST_CREDIT = 32  # plain steps' worth of time

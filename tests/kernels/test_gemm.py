@@ -81,7 +81,7 @@ def test_every_block_shape_on_hopper(cuda, name, split, monkeypatch):
     weight = exact.FORMATS[name](300, 1152 * split)
     packed, dense = cuda.pack(weight), weight.dequantize()
     matrix = describe(packed, cuda.dtype)
-    for tokens in (*tiling._SHORT_BLOCKS, *tiling._long_blocks(matrix)):
+    for tokens in (*tiling._SHORT_BLOCKS, *tiling._long_blocks(matrix, fp8=False)):
         chosen = tiling.Cut(tokens, split).tiling(matrix, processors=2)
         monkeypatch.setattr(cuda.context, "tilings", lambda *_, chosen=chosen: (chosen,))
         x = exact.with_outliers(tokens + 3, 1152 * split, cuda.dtype, cuda.device)
