@@ -63,6 +63,15 @@ def test_sizes_need_not_suit_a_tile(tmp_path, group_size, dtype):
     check(make_toy(tmp_path, "llama", packing, hidden_size=192, intermediate_size=200), dtype)
 
 
+def test_neighbours_of_one_format_stay_fused():
+    """This file's first layer has q and up in 5 bits, and k, v and gate in 4."""
+    layer = load(CHECKPOINTS / "formats/gguf-q4_k_m").layers[0]
+    qkv, gate_up = layer.attention.qkv, layer.mlp.up
+    assert [weight.shape[0] for weight in qkv.weights] == [256, 128 + 128]
+    assert [qkv.weight_of(part).format.bits for part in qkv.parts] == [5, 4, 4]
+    assert [gate_up.weight_of(part).format.bits for part in gate_up.parts] == [4, 5]
+
+
 def test_harmless_extra_tensors_are_ignored(tmp_path):
     extras = {
         "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32),
@@ -221,6 +230,7 @@ def test_large_activations_survive_float16(tmp_path):
         ("gptq-legacy", "auto", "cuda", torch.float16),
         ("awq-gemm", "auto", "cuda", torch.bfloat16),
         ("awq-gemm", "half", "cuda", torch.float16),
+        ("formats/gguf-q4_k_m", "auto", "cuda", torch.float16),
     ],
 )
 def test_the_choice_of_dtype(folder, name, device, expected):
