@@ -25,7 +25,6 @@ def pretend_card(monkeypatch, name, capability):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(Bindings, "architecture", lambda self, card: card if card >= 75 else 0)
 
 
 class SwappedNibbles(TorchBackend):
@@ -116,6 +115,7 @@ def test_rounding_alone_never_fails_the_self_test_of_fp8():
 def test_a_wrong_kernel_fails_the_self_test(monkeypatch):
     self_test(TorchBackend(CPU, torch.bfloat16))
     pretend_card(monkeypatch, "NVIDIA A10", (8, 6))
+    monkeypatch.setattr(Bindings, "architecture", lambda self, capability: 80)
     wrong = SwappedNibbles(CPU, torch.float16)
     monkeypatch.setattr(cuda_backend, "CudaBackend", lambda *_, **__: wrong)
     with pytest.raises(KernelError, match=r"A10: the GEMM kernel is off.*driver 580"):
