@@ -200,7 +200,8 @@ struct Decoder<T, Codes> {
   const Matrix& matrix;
   Scales<T> scales;
 
-  DEVICE void start(const Strip<Codes>& strip, int fragment) {
+  template <class Encoding>
+  DEVICE void start(const Strip<Encoding>& strip, int fragment) {
     if (!Codes::may_start_group(fragment)) return;
     const float2 words = bit_cast<float2>(strip.group(fragment, matrix.groups));
     scales.set(words.x, words.y);
@@ -240,15 +241,8 @@ struct TabledCodes : Codes {
 };
 
 template <class T>
-struct Decoder<T, TabledCodes> {
-  const Matrix& matrix;
-  Scales<T> scales;
-
-  DEVICE void start(const Strip<TabledCodes>& strip, int fragment) {
-    if (!Codes::may_start_group(fragment)) return;
-    const float2 words = bit_cast<float2>(strip.group(fragment, matrix.groups));
-    scales.set(words.x, words.y);
-  }
+struct Decoder<T, TabledCodes> : Decoder<T, Codes> {
+  using Decoder<T, Codes>::scales;
 
   template <bool kScaled>
   DEVICE void decode(uint32_t (&a)[4], const Words<1>& words, int fragment) const {
