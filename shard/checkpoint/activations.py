@@ -12,7 +12,7 @@ from shard.kernels import fp8
 def choose_fp8_from(flag: str, checkpoint: Checkpoint, device: torch.device) -> int | None:
     """Return `Backend.fp8_from`. Where FP8 cannot apply, `fp8` is refused and `auto` gives None."""
     chosen = flag == "fp8"
-    if not (chosen or (flag == "auto" and was_made_for_fp8(checkpoint))):
+    if not (chosen or (flag == "auto" and _was_made_for_fp8(checkpoint))):
         return None
     obstacle = _obstacle_in_files(checkpoint) or _obstacle_in_device(device, chosen)
     if obstacle and chosen:
@@ -59,7 +59,7 @@ def _obstacle_in_files(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def was_made_for_fp8(checkpoint: Checkpoint) -> bool:
+def _was_made_for_fp8(checkpoint: Checkpoint) -> bool:
     """Some settings ask for FP8 activations with 4-bit weights, which only the user may choose."""
     if checkpoint.scheme is None or not checkpoint.scheme.fp8_activations:
         return False

@@ -91,12 +91,10 @@ def bench(
 
 
 def _rounds(settings: Settings) -> bool:
-    """Whether the shard may have used FP8 activations."""
-    from shard.checkpoint import open_checkpoint
-    from shard.checkpoint.activations import was_made_for_fp8
+    """Whether the shard used FP8 activations, by the shard's own rule."""
+    from shard.checkpoint.activations import choose_fp8_from
+    from shard.kernels.select import resolve_device
+    from shard.memory import open_model
 
-    if settings.activations != "auto":
-        return settings.activations == "fp8"
-    model, trusted = settings.model, settings.trust_remote_code
-    checkpoint = open_checkpoint(model, revision=settings.revision, trust_remote_code=trusted)
-    return was_made_for_fp8(checkpoint)
+    device = resolve_device(settings.device, settings.device_index)
+    return choose_fp8_from(settings.activations, open_model(settings), device) is not None
