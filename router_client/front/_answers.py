@@ -43,7 +43,7 @@ class Delta(NamedTuple):
 
 @dataclass
 class Choice:
-    """One generation. It takes the tokens in order, and keeps what they have added."""
+    """One generation, which takes its tokens in order."""
 
     prompt: Prompt
     options: Options
@@ -51,19 +51,20 @@ class Choice:
     skip_special_tokens: bool = True
     keep_stop: bool = False
     info: PromptInfo = field(default_factory=lambda: PromptInfo(0, 0, ()))
-    deltas: list[Delta] = field(default_factory=list)
+    count: int = 0  # of its tokens
     reasoning_tokens: int = 0
     finish_reason: str | None = None
 
     def __post_init__(self) -> None:
         self._trimmer = StopTrimmer(self.options.stop, keep=self.keep_stop)
+        self._kept: list[Delta] = []
 
     def start(self, info: PromptInfo) -> None:
         """Takes what the shard says of the prompt."""
         self.info = info
 
-    def push(self, token: Token) -> Delta:
-        """Takes the next token."""
+    def push(self, token: Token, *, keep: bool = True) -> Delta:
+        """Takes the next token. Only `whole` needs it kept, which burdens the garbage collector."""
         last = token.finish_reason is not None
         text = self._trimmer.feed(token.text if self.shows(token) else "", last=last)
         parsed = self.parser.feed(text, last=last) if self.parser else Parsed(content=text)
@@ -71,9 +72,12 @@ class Choice:
             ToolCall(_call_id(), call.name, dumps(call.arguments, ensure_ascii=False))
             for call in parsed.calls
         ]
-        self.deltas.append(delta := Delta((token,), parsed.reasoning, parsed.content, calls))
+        delta = Delta((token,), parsed.reasoning, parsed.content, calls)
+        self.count += 1
+        if keep:
+            self._kept.append(delta)
         if self.parser and self.parser.is_thinking:
-            self.reasoning_tokens = len(self.deltas)
+            self.reasoning_tokens = self.count
         if token.finish_reason == "length" and not self._trimmer.stopped:
             self.finish_reason = "length"
         elif last:
@@ -91,10 +95,10 @@ class Choice:
     def whole(self) -> Delta:
         """All that the tokens have added."""
         return Delta(
-            [token for delta in self.deltas for token in delta.tokens],
-            "".join(delta.reasoning for delta in self.deltas),
-            "".join(delta.content for delta in self.deltas),
-            [call for delta in self.deltas for call in delta.calls],
+            [token for delta in self._kept for token in delta.tokens],
+            "".join(delta.reasoning for delta in self._kept),
+            "".join(delta.content for delta in self._kept),
+            [call for delta in self._kept for call in delta.calls],
         )
 
 
@@ -122,7 +126,7 @@ class Answer(ABC):
         return Usage(
             sum(len(choice.prompt.ids) for choice in leaders),
             sum(choice.info.cached_tokens for choice in leaders),
-            sum(len(choice.deltas) for choice in self.choices),
+            sum(choice.count for choice in self.choices),
             sum(choice.reasoning_tokens for choice in self.choices),
         )
 
@@ -192,7 +196,7 @@ class ChunkedAnswer(Answer):
         return body | {"choices": choices}
 
     def _choice(self, index: int, delta: Delta, streamed: bool) -> Json:
-        first = not streamed or len(self.choices[index].deltas) == 1
+        first = not streamed or self.choices[index].count == 1
         content = self._content(index, delta, streamed=streamed, first=first)
         return {"index": index, "finish_reason": self.choices[index].finish_reason, **content}
 

@@ -73,10 +73,10 @@ class Generations:
             async with aclosing(tokens):
                 async for token in tokens:
                     self._recorder.note_token(record, index)
-                    delta = choice.push(token)
+                    delta = choice.push(token, keep=not body.stream)
                     if body.stream:
                         events = answer.events(index, delta).encode()
-                        if len(choice.deltas) == 1:
+                        if choice.count == 1:
                             # Until now, a failure could still have a status of its own.
                             async with starting:
                                 await stream.prepare(request)

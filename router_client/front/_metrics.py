@@ -82,7 +82,7 @@ class RequestMetrics(FrontMetrics):
             reason = choice.finish_reason or "abort"
             self._ends.labels(self._model, reason if reason in _REASONS else "stop").inc()
             if choice.finish_reason:
-                self._answers.observe(len(choice.deltas))
+                self._answers.observe(choice.count)
 
     def collect(self) -> Iterator[Metric]:
         yield from super().collect()
@@ -101,5 +101,5 @@ class RequestMetrics(FrontMetrics):
 
     def _adapters_in_use(self, *, running: bool) -> str:
         choices = [choice for answer in self._open for choice in answer.choices]
-        names = {choice.options.adapter for choice in choices if bool(choice.deltas) == running}
+        names = {choice.options.adapter for choice in choices if bool(choice.count) == running}
         return ",".join(sorted(filter(None, names)))

@@ -28,7 +28,7 @@ class ResponseAnswer(Answer):
 
     def events(self, index: int, delta: Delta) -> str:
         start = ""
-        if len(self.choices[0].deltas) == 1:
+        if self.choices[0].count == 1:
             begun = {"response": self._response("in_progress")}
             start = self._format([("created", begun), ("in_progress", begun)])
         return start + self._format(self._add(delta))

@@ -166,7 +166,7 @@ def route(
             config_digest=routed.config_digest,
         )
         gc.freeze()  # Or each full collection walks all that was imported, while streams wait.
-        gc.set_threshold(50_000)  # Most of what a token leaves is kept until its answer ends.
+        gc.set_threshold(50_000)  # A step's tokens are gone by then, unless they are kept.
         asyncio.run(_serve(router, replace(front, sampling_defaults=defaults)))
     except RouterError as error:
         raise ShardError(str(error)) from None

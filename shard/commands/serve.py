@@ -113,6 +113,7 @@ def _load_and_serve(settings: Settings, lifecycle: Lifecycle) -> None:
     # A full collection over torch's and transformers' objects would pause many steps.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(50_000)  # A step's tokens are gone before a collection would walk them.
     sys.setswitchinterval(_SWITCH_SECONDS)
     server.serve(lifecycle.engine)
     if settings.rank == 0:
