@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,9 +37,25 @@ def apply_guides(
     for guide in guides:
         if guide.watermark_after is not None:
             _add_watermark(logits[guide.index], guide.watermark_after, watermark)
+    if count := sum(guide.mask is not None for guide in guides):
+        packed = pack_masks(guides, count, logits.shape[1], logits.device)
+        sampler.forbid(logits, packed.to(logits.device, non_blocking=True))
+
+
+def pack_masks(
+    guides: Sequence[Guide], count: int, vocabulary: int, device: torch.device
+) -> Tensor:
+    """Lay out the masks in `count` rows, as `Sampler.forbid` takes them, to send to `device`."""
     masks = {guide.index: guide.mask for guide in guides if guide.mask is not None}
-    if masks:
-        sampler.forbid(logits, masks)
+    size = -(-vocabulary // 8)
+    # A large batch has megabytes of masks, so they are written straight into pinned memory.
+    shape = count, 1 + -(-size // 4)
+    packed = torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
+    words = packed.numpy()
+    words[:, 0] = [*masks, *[-1] * (count - len(masks))]
+    for row, mask in zip(words.view(np.uint8)[:, 4 : 4 + size], masks.values(), strict=False):
+        row[:] = mask[:size]
+    return packed
 
 
 def _add_watermark(logits: Tensor, previous: int, watermark: Watermark) -> None:

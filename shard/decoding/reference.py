@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shard.decoding.choices import Choices, TokenMask, TopTokens, top_width
+from shard.decoding.choices import Choices, TopTokens, top_width
 from shard.decoding.noise import gumbel
 from shard.decoding.options import SamplingOptions
 from shard.kernels.batch import PADDING_ROW
@@ -28,8 +28,9 @@ class TorchSampler:
     def assign(self, options: Mapping[int, SamplingOptions]) -> None:
         self._options.update(options)
 
-    def forbid(self, logits: Tensor, masks: Mapping[int, TokenMask]) -> None:
-        for index, mask in masks.items():
+    def forbid(self, logits: Tensor, masks: Tensor) -> None:
+        for words in masks[masks[:, 0] >= 0].cpu().numpy():
+            index, mask = words[0], words[1:].view(np.uint8)
             forbidden = np.unpackbits(~mask, bitorder="little")[: logits.shape[1]].view(bool)
             logits[index].masked_fill_(torch.from_numpy(forbidden).to(logits.device), -math.inf)
 

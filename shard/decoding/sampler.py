@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shard.decoding.choices import Choices, TokenMask, TopTokens
+from shard.decoding.choices import Choices, TopTokens
 from shard.decoding.options import MAX_BIASES, MAX_END_IDS, SamplingOptions
 from shard.decoding.reference import TorchSampler
 
@@ -19,8 +19,11 @@ class Sampler(Protocol):
     def assign(self, options: Mapping[int, SamplingOptions]) -> None:
         """Give rows to new requests, in stream order. A row that was never assigned is greedy."""
 
-    def forbid(self, logits: Tensor, masks: Mapping[int, TokenMask]) -> None:
-        """In some rows of `logits` [S, V], give -inf to each token that the row's mask lacks."""
+    def forbid(self, logits: Tensor, masks: Tensor) -> None:
+        """In some rows of `logits` [S, V], give -inf to each token that the row's mask lacks.
+
+        A row of `masks` [M, 1 + V / 32] int32 names one of those, or -1, and then has its mask.
+        """
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, history: Tensor) -> Choices:
         """Choose the token that follows `history[rows[s], : positions[s] + 1]`, for each s.

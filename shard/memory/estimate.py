@@ -124,6 +124,7 @@ class Footprint:
             # two copies of the logits, and each graph keeps its hidden states.
             graphs = 2 * (self._activations(settings, step.samples) + one_copy) + logits
             graphs += self._activations(settings, min(step.tokens, GRAPHED_PROMPT_TOKENS))
+            graphs += one_copy // 32  # the masks that they read
             graphs += _GRAPH_SLACK if settings.cascades else 0  # twice as many decode
             graphs += _GRAPH_SLACK + (one_copy if self.draft else 0)
         layout = self.spec.cache_layout

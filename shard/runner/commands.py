@@ -104,7 +104,7 @@ class Step:
     adapted: bool = False
     """Whether any of the rows has an adapter."""
     guided: bool = False
-    """Stop at the logits, and wait for ApplyMasks."""
+    """Stop before the logits, and wait for ApplyMasks."""
 
     @property
     def plain(self) -> bool:

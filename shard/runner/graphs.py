@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -35,6 +35,7 @@ class Graph(Generic[Output]):
 
     replay: Callable[[], None]
     output: Output
+    pool: Any = None  # torch's handle of their memory
 
 
 def find_wait(function: Callable[[], object]) -> str | None:
@@ -55,19 +56,20 @@ def find_wait(function: Callable[[], object]) -> str | None:
 
 
 def prepare_graphs(
-    function: Callable[[Key], Output], keys: Iterable[Key], *, capture: bool
+    function: Callable[[Key], Output], keys: Iterable[Key], *, capture: bool, pool: Any = None
 ) -> dict[Key, Graph[Output]]:
     """Capture `function(key)` for each key, or else just run it once and return no graphs.
 
     The function must take its inputs from tensors that never move. The graphs share one memory
-    pool: give the largest key first, so that the others fit in what it leaves.
+    pool, a new one or `pool`: give the largest key first, so that the others fit in what it
+    leaves.
     """
     graphs: dict[Key, Graph[Output]] = {}
     if not capture:
         for key in keys:
             function(key)
         return graphs
-    pool = torch.cuda.graph_pool_handle()
+    pool = pool or torch.cuda.graph_pool_handle()
     for key in keys:
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
@@ -80,5 +82,5 @@ def prepare_graphs(
         with capturing:
             output = function(key)
         graph.replay()  # the first launch uploads the graph, and is slow
-        graphs[key] = Graph(graph.replay, output)
+        graphs[key] = Graph(graph.replay, output, pool)
     return graphs

@@ -2,21 +2,13 @@
 
 from bisect import bisect_left
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import torch
 from torch import Tensor
 
 from shard.adapters import AdapterPool
 from shard.config import Settings
-from shard.decoding import (
-    Choices,
-    Guide,
-    Watermark,
-    apply_guides,
-    create_drafter,
-    create_sampler,
-)
+from shard.decoding import Guide, Watermark, create_drafter, create_sampler
 from shard.decoding.drafter import runs
 from shard.decoding.model_drafters import SmallModelDrafter, create_model_drafter
 from shard.kernels.batch import PADDING_ROW, Batch, KVCache
@@ -25,20 +17,13 @@ from shard.models import Model
 from shard.models.heads import Head
 from shard.runner.backlog import Backlog
 from shard.runner.commands import ApplyMasks, Step, most_shared_prefixes
+from shard.runner.finisher import Finisher
 from shard.runner.graphs import Graph, bucket_sizes, prepare_graphs
 from shard.runner.prefiller import Prefiller, Samples, upload_chunks
 from shard.runner.speculation import Speculation
 from shard.runner.staged_batch import StagedBatch
 from shard.runner.swapper import Swapper
-from shard.runner.transfer import (
-    Scores,
-    StepFuture,
-    Stopwatch,
-    Tables,
-    Upload,
-    pack,
-    ranked_entries,
-)
+from shard.runner.transfer import Scores, StepFuture, Stopwatch, Tables
 
 
 class _Shape(NamedTuple):
@@ -76,7 +61,6 @@ class Stepper:
             self.speculation.tokens,
         )
         self._sampler = create_sampler(limits.rows, self._device, plain=plain)
-        self._watermark = Watermark(settings.watermark_gamma, settings.watermark_delta)
         self._tables = Tables(
             limits.rows, limits.max_total_tokens, len(limits.windows), self._device
         )
@@ -95,13 +79,15 @@ class Stepper:
             caches, host_kv.bytes.view(limits.host_blocks, -1), plan.bytes[Purpose.SWAP_BUFFERS]
         )
         self._prefiller = Prefiller(model, cache, self._tables, limits)
+        watermark = Watermark(settings.watermark_gamma, settings.watermark_delta)
+        self._finisher = Finisher(model, cache, self._tables, self._sampler, watermark)
         self._sizes = bucket_sizes(min(limits.rows, limits.step_tokens))
         self._staged = StagedBatch(self._sizes[-1], self._device)
         self._cascades = settings.cascades
         self._graphs: dict[_Shape, Graph[Samples | Tensor]] = {}
         self._adapters = adapters
         self._graphs_have_dora = adapters is not None and adapters.has_dora
-        self._unmasked: tuple[Step, Samples, Tensor | None, Scores | None] | None = None
+        self._unmasked: tuple[Step, Samples, Scores | None] | None = None
 
     def prepare(self, adapters: bool, *, capture: bool) -> int:
         """Capture, or just run, each shape of step on padding rows. Returns how many."""
@@ -121,10 +107,12 @@ class Stepper:
         ]
         shapes.sort(key=lambda shape: (shape.size * (1 + shape.drafts), shape), reverse=True)
         self._graphs = prepare_graphs(self._decode, shapes, capture=capture)
+        if largest := self._graphs.get(_Shape(self._sizes[-1], 0, False, False, whole=False)):
+            self._finisher.capture(self._sizes, cast(Graph[Samples], largest))
         return len(shapes) + self._prefiller.prepare(adapters, capture=capture)
 
     def run(self, command: Step | ApplyMasks) -> StepFuture | None:
-        """Queue a step. A guided one stops at the logits, and ApplyMasks finishes it."""
+        """Queue a step. A guided one stops before the logits, and ApplyMasks finishes it."""
         if isinstance(command, ApplyMasks):
             return self._apply_masks(command.guides)
         if self._backlog:
@@ -153,12 +141,10 @@ class Stepper:
         output, scores = prefilled or (self._replay(step), None)
         if isinstance(output, Tensor):
             return StepFuture(step, output)
-        # The logits need no mask yet, so the device computes them while the host fills the masks.
-        logits = self._model.logits(output.hidden) if len(output.rows) else None
         if step.guided:
-            self._unmasked = step, output, logits, scores
+            self._unmasked = step, output, scores
             return None
-        return self._finish(step, output, logits, scores, [])
+        return self._finish(step, output, scores, [])
 
     def _apply_masks(self, guides: list[Guide]) -> StepFuture:
         unmasked, self._unmasked = self._unmasked, None
@@ -209,30 +195,17 @@ class Stepper:
             adapter_slots=self._tables.adapter_slots[rows] if shape.adapted else None,
         )
         hidden = self._model.forward(history[rows, positions], batch)
-        samples = Samples(hidden, rows, positions, batch, drafts)
         if not shape.whole:
-            return samples
-        _, packed = self._choose(samples, self._model.logits(hidden))
+            return Samples(hidden, rows, positions, batch, drafts)
+        _, packed = self._finisher.choose(self._model.logits(hidden), rows, positions, drafts)
         if shape.drafts:
             self._follow(batch)
         return packed
 
     def _finish(
-        self,
-        step: Step,
-        samples: Samples,
-        logits: Tensor | None,
-        scores: Scores | None,
-        guides: list[Guide],
+        self, step: Step, samples: Samples, scores: Scores | None, guides: list[Guide]
     ) -> StepFuture:
-        packed, top = samples.rows, None  # which is empty if there are no logits
-        if logits is not None:
-            apply_guides(logits, guides, self._watermark, self._sampler)
-            choices, packed = self._choose(samples, logits)
-            if ranked := ranked_entries(step):
-                (entries,) = Upload([list(ranked)], self._device).parts
-                top = self._sampler.rank(logits, choices, entries, max(ranked.values()))
-        future = StepFuture(step, packed, top, scores)
+        future = self._finisher.finish(step, samples, scores, guides)
         if not step.plain:
             self._follow(samples.batch)  # last, so that no token waits for it
         return future
@@ -240,18 +213,3 @@ class Stepper:
     def _follow(self, batch: Batch) -> None:
         """For any step but a plain one, which is left to the backlog."""
         self._drafter.follow(self._tables.tokens, batch.rows, batch.positions, self._tables.cursors)
-
-    def _choose(self, samples: Samples, logits: Tensor) -> tuple[Choices, Tensor]:
-        """Sample, and move each row's cursor to its new last token. Also returns them packed."""
-        _, rows, positions, _, drafts = samples
-        choices = self._sampler.sample(logits, rows, positions, self._tables.tokens)
-        accepted = None
-        if drafts is not None:
-            width = 1 + drafts.shape[1]
-            right = choices.tokens.view(-1, width)[:, :-1] == drafts
-            accepted = right.cumprod(dim=1, dtype=torch.int32).sum(dim=1, dtype=torch.int32)
-            self._model.accept_drafts(self._cache, rows, positions, accepted)
-            rows, positions = rows[::width], positions[::width] + accepted
-        self._tables.cursors[rows] = positions + 1
-        self._tables.cursors[PADDING_ROW:].zero_()
-        return choices, pack(choices, accepted)

@@ -182,15 +182,21 @@ class StepFuture:
         packed, width, top = self._packed.numpy(), 1 + self._step.drafts, self._top
         # With drafts, each sample has `width` tokens, `width` logprobs and a count.
         entries = len(packed) // 2 if width == 1 else len(packed) // (2 * width + 1) * width
-        ranked = ranked_entries(self._step)
         return Outcome(
             tokens=packed[:entries].tolist(),
             logprobs=packed[entries : 2 * entries].view("float32").tolist(),
             accepted=packed[2 * entries :].tolist(),
-            top=dict(zip(ranked, top.read(list(ranked.values())), strict=True)) if top else {},
+            top=_read_top(top, ranked_entries(self._step)) if top else {},
             prompt_scores=_read_scores(self._scores) if self._scores else [],
             seconds=self.stopwatch.seconds() if self.stopwatch else None,
         )
+
+
+def _read_top(top: TopTokens, ranked: dict[int, int]) -> dict[int, Ranking]:
+    """`top` has a row for each ranked entry, or for every entry."""
+    if len(top.tokens) > len(ranked):
+        top = TopTokens(top.tokens[list(ranked)], top.logprobs[list(ranked)])
+    return dict(zip(ranked, top.read(list(ranked.values())), strict=True))
 
 
 def _read_scores(scores: Scores) -> list[tuple[float, Ranking]]:

@@ -8,6 +8,7 @@ import torch
 
 from shard.decoding import Choices, SamplingOptions
 from shard.decoding.drafter import NgramDrafter
+from shard.decoding.guides import Guide, pack_masks
 from shard.decoding.reference import TorchSampler
 from tests.support.compiler import compiled_launches
 from tests.support.interpreter import INTERPRETED, TRITON_DEVICE, run_interpreted, triton_test
@@ -87,7 +88,7 @@ def test_masking_and_ranking_compile_once_for_a_vocabulary(architecture):
         for count, n, skip in [(1, 1, 0), (16, 16, 1), (3, 1024, 3)]:
             logits = torch.empty(count + skip, 128257)[skip:]
             ids = torch.zeros(count + skip, dtype=torch.int32)[skip:]
-            sampler.forbid(logits, dict.fromkeys(range(count), np.zeros(16036, np.uint8)))
+            sampler.forbid(logits, torch.zeros(count + skip, 4010, dtype=torch.int32)[skip:])
             sampler.rank(logits, Choices(ids, ids.float(), torch.ones(count, 5)), ids, n)
     assert [len(variants) for variants in binaries.values()] == [1, 1, 1]
 
@@ -142,13 +143,15 @@ def test_rows_that_are_not_finite_are_reported_and_padding_is_ignored(options):
 def test_masks_forbid_exactly_the_tokens_that_they_lack(width):
     allowed = np.random.default_rng(width).random((3, width + 70)) < 0.5  # longer than the logits
     masks = dict(zip([3, 0, 2], np.packbits(allowed, axis=1, bitorder="little"), strict=True))
+    guides = [Guide(1), *(Guide(index, mask) for index, mask in masks.items())]
+    packed = pack_masks(guides, 5, width, torch.device("cpu")).to(TRITON_DEVICE)
     raw = random_logits("flat", 4, width + 5)
     want = raw.clone()
     for index, row in zip(masks, torch.from_numpy(allowed), strict=True):
         want[index, :width].masked_fill_(~row[:width], -math.inf)
     for sampler in (TorchSampler(), on_device(1)):
         logits = raw.to(TRITON_DEVICE, copy=True)
-        sampler.forbid(logits[:, :width], masks)
+        sampler.forbid(logits[:, :width], packed)
         assert torch.equal(logits.cpu(), want)
 
 

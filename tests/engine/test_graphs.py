@@ -1,6 +1,7 @@
 """The steps that a GPU replays as graphs, replayed on the CPU."""
 
 import warnings
+from concurrent import futures
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,8 @@ from shard.runner.graphs import prepare_graphs
 from tests.checkpoint.folders import log_lines
 from tests.engine.harness import CASES, TEXT, looping_text
 
+DIGITS = Grammar(GrammarKind.REGEX, r"\d{40}")
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("speculate", "general"), [(0, False), (3, False), (3, True)])
@@ -26,14 +29,58 @@ def test_replayed_steps_serve_a_batch_that_changes(own_router, monkeypatch, spec
     router.capture_graphs()
     plain = router.request(looping_text()[:38], 14)
     ranked = router.request(TEXT[:9], 4, sampling={"top_n": 3})
-    guided = router.request(
-        TEXT[:5], 3, sampling={"grammar": Grammar(GrammarKind.REGEX, r"\d{40}")}
-    )
+    guided = router.request(TEXT[:5], 3, sampling={"grammar": DIGITS})
     router.stream(plain, ranked, guided)
     router.assert_right(plain)
     router.assert_right(ranked)
     assert router.finish_of(guided).text.isdigit()
     assert bool(router.metric("draft_tokens_total")) == bool(speculate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", "float32"),
+        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in ("float16", "bfloat16")),
+    ],
+)
+def test_masks_and_alternatives_are_the_same_from_a_graph(own_router, device, dtype):
+    def answer(*options):
+        requests = [router.request(TEXT[at:9], 5, sampling=each) for at, each in enumerate(options)]
+        sequences = router.engine.prepare(requests, router._receive)
+        futures.wait(each.grammar for each in sequences if each.grammar)  # so all start together
+        router.engine.add(sequences)
+        router.wait(*requests)
+        return [
+            (generation.tokens, generation.top_tokens)
+            for request in requests
+            for generation in router.generations[request.id]
+        ]
+
+    def count(*arguments):
+        graphed.append(graph := graph_for(*arguments))
+        return graph
+
+    sizes = {"max_batch_size": 4, "step_tokens": 32, "prefix_caching": False}
+    router = own_router(device=device, dtype=dtype, **sizes, overlap=True)
+    router.warmup()
+    if device == "cpu":
+        router.capture_graphs()
+    finisher, graphed = router.runner._stepper._finisher, []
+    graph_for, sampled = finisher._graph_for, {"do_sample": True, "top_p": 0.9, "seed": 3}
+    for options, has_graph in [
+        (({}, {"top_n": 20}, {"top_n": 2, **sampled}), True),
+        (({"grammar": DIGITS, **sampled}, {}, {"grammar": DIGITS}), True),
+        (({"top_n": 21},), False),
+        (({"grammar": DIGITS, "top_n": 2},), False),
+        (({"grammar": DIGITS}, {"watermark": True}), False),
+    ]:
+        finisher._graph_for = lambda *_: None
+        eager = answer(*options)
+        finisher._graph_for = count
+        assert answer(*options) == eager and any(graphed) == has_graph
+        graphed.clear()
 
 
 def in_long_passes(monkeypatch, action):

@@ -11,6 +11,8 @@ from shard.kernels.recording import Recording, record, tensors_in
 class ReplayedGraph(Recording):
     """Has the `replay` and the `output` of `shard.runner.graphs.Graph`."""
 
+    pool = None
+
     @torch.inference_mode()
     def replay(self):
         """Run no Python of the function: only its launches, on the memory that they first had."""

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from shard.decoding.choices import Choices, TokenMask, TopTokens, top_width
+from shard.decoding.choices import Choices, TopTokens, top_width
 from shard.decoding.gpu import editing, masking, picking, ranking, shaping, table
 from shard.decoding.options import SamplingOptions
 from shard.kernels.batch import to_device
@@ -30,19 +29,10 @@ class TritonSampler:
             sent = to_device(torch.tensor(padded, dtype=torch.int32), self._options.device)
             self._options[sent[:, 0], : width - 1] = sent[:, 1:]
 
-    def forbid(self, logits: Tensor, masks: Mapping[int, TokenMask]) -> None:
+    def forbid(self, logits: Tensor, masks: Tensor) -> None:
         vocabulary = logits.shape[1]
-        size = triton.cdiv(vocabulary, 8)
-        # A large batch has megabytes of masks, so they are written straight into pinned memory.
-        shape = len(masks), 1 + triton.cdiv(size, 4)
-        staged = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
-        words = staged.numpy()
-        words[:, 0] = list(masks)
-        for row, mask in zip(words.view(np.uint8)[:, 4 : 4 + size], masks.values(), strict=True):
-            row[:] = mask[:size]
-        sent = staged.to(logits.device, non_blocking=True)
         masking.forbid_kernel[(len(masks), triton.cdiv(vocabulary, masking.BLOCK.value))](
-            logits, sent, logits.stride(0), sent.stride(0), vocabulary, num_warps=4
+            logits, masks, logits.stride(0), masks.stride(0), vocabulary, num_warps=4
         )
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, history: Tensor) -> Choices:
