@@ -33,7 +33,7 @@ __global__ __launch_bounds__(256, kMaxSize > 128 ? 1 : 2) void attend_decode(
   __shared__ float sinks[kGroupHeads];
   extern __shared__ __align__(16) float warp_records[];  // [warp][head]
 
-  const int token = blockIdx.y, split = blockIdx.z, warp = threadIdx.x / 32;
+  const int token = blockIdx.y, split = blockIdx.z, warp = kept_uniform(threadIdx.x / 32);
   const int per_kv_head = a.heads / a.kv_heads, groups = ceil_div(per_kv_head, kGroupHeads);
   const int kv_head = blockIdx.x / groups, skipped = blockIdx.x % groups * kGroupHeads;
   const int first_head = kv_head * per_kv_head + skipped;
@@ -84,9 +84,10 @@ __global__ __launch_bounds__(256, kMaxSize > 128 ? 1 : 2) void attend_decode(
     const int first = threadIdx.x * kChunk % kMaxSize, kind = slot - kGroupHeads;  // key 0, value 1
     const int head = kind < 0 ? first_head + slot : a.heads + kind * a.kv_heads + kv_head;
     const bool needed = kind < 0 ? slot < heads : kind < 2 && has_newest;
-    const Floats x = prepare_chunk<T, kMaxSize>(a, token, position, head, needed);
+    const auto fetched = fetch_chunk<T, kMaxSize>(a, token, head, needed);
+    const Floats x = prepare_chunk<kMaxSize>(a, token, position, head, needed, fetched);
     if (kind < 0) {
-      x.as<T>().store(&queries[slot][first]);
+      Sum::store_query(queries[slot], first, x);
     } else if (needed) {
       x.as<Stored>().store(&newest[kind][first]);
       Stored* pool = static_cast<Stored*>(kind ? a.values : a.keys);
@@ -109,8 +110,9 @@ __global__ __launch_bounds__(256, kMaxSize > 128 ? 1 : 2) void attend_decode(
     for (int i = 0; i < 4; ++i) {
       float score = scores[i] * a.scale;
       if (a.soft_cap) score = a.soft_cap * tanhf(__fdividef(score, a.soft_cap));
-      const int seen = page * kBlockSize + Sum::Values::token(i);
-      scores[i] = seen >= oldest && seen <= position ? score * kLog2E : -INFINITY;
+      const unsigned age =
+          position - page * kBlockSize - Sum::Values::step(i) - Sum::Values::token(0);
+      scores[i] = age <= position - oldest ? score * kLog2E : -INFINITY;
     }
     sum.add(scores, values);
     load(values, a.values, offset, page + kWarps);

@@ -55,18 +55,32 @@ DEVICE void rotate(Floats& x, int first, const HeadTransform& how, int position,
   }
 }
 
-// One chunk of one of a token's heads, counted over queries, keys and values, after its
-// HeadTransform. Runs of kMaxSize / kChunk lanes share a head, and the whole warp must call this.
-// Lanes that are not `wanted`, or are past the end of the head, get zeros.
+// One of a token's heads in qkv, counted over queries, keys and values.
+template <class T>
+DEVICE const T* head_in_qkv(const Attention& a, int token, int head) {
+  const int64_t index = int64_t(token) * (a.heads + 2 * a.kv_heads) + head;
+  return static_cast<const T*>(a.qkv) + index * a.head_size;
+}
+
+// Runs of kMaxSize / kChunk lanes share a head, and each has a chunk of it. Lanes that are not
+// `wanted`, or are past the end of the head, get zeros.
 template <class T, int kMaxSize>
-DEVICE Floats prepare_chunk(const Attention& a, int token, int position, int head, bool wanted) {
+DEVICE Vector<T, kChunk> fetch_chunk(const Attention& a, int token, int head, bool wanted) {
+  const int first = threadIdx.x * kChunk % kMaxSize;
+  if (!wanted || first >= a.head_size) return {};
+  return Vector<T, kChunk>::load(head_in_qkv<T>(a, token, head) + first);
+}
+
+// That chunk after the head's HeadTransform. The whole warp must call this.
+template <int kMaxSize, class T>
+DEVICE Floats prepare_chunk(const Attention& a, int token, int position, int head, bool wanted,
+                            const Vector<T, kChunk>& fetched) {
   const HeadTransform& how = a.transform;
   const int first = threadIdx.x * kChunk % kMaxSize;
-  const T* source = static_cast<const T*>(a.qkv) +
-                    (int64_t(token) * (a.heads + 2 * a.kv_heads) + head) * a.head_size;
+  const T* source = head_in_qkv<T>(a, token, head);
   const auto load = [&](int d) { return Vector<T, kChunk>::load(source + d).template as<float>(); };
   wanted &= first < a.head_size;
-  Floats x = wanted ? load(first) : Floats{};
+  Floats x = fetched.template as<float>();
 
   float factor = 1;
   if (how.query_norm) {

@@ -3,6 +3,8 @@
 // A dot product does not care about the order of its terms, so a lane loads whole 16-byte chunks
 // and feeds them to mma() as if they were the dimensions that it is meant to hold. Scores are
 // [head, token]; results are [dimension, head], which wastes no row on up to eight query heads.
+//
+// Eight lanes load 64 dimensions of a token, since a load in flight takes up whole lines of L1.
 #pragma once
 
 #include "attention/pool.cuh"
@@ -13,8 +15,8 @@ constexpr int kGroupHeads = 8;  // query heads that share one pass over a KV hea
 // A block of keys or of values. A lane holds kChunks chunks of each of kTokens tokens.
 template <class Stored, int kMaxSize, bool kKeys>
 struct Page {
-  static constexpr int kTokens = kKeys ? 2 : 4;
-  static constexpr int kSpan = kKeys ? 32 : 64;  // dimensions that the warp loads at once
+  static constexpr int kTokens = 4;
+  static constexpr int kSpan = 64;  // dimensions that the warp loads at once
   static constexpr int kChunks = kMaxSize / kSpan;
   static_assert(kMaxSize % kSpan == 0, "a warp loads whole spans of a head");
   static_assert(kSpan * kBlockSize == 32 * kTokens * kChunk,
@@ -22,24 +24,31 @@ struct Page {
 
   RawChunk<Stored> chunks[kTokens][kChunks];
 
+  // How far a lane's token i is from its first.
+  DEVICE static constexpr int step(int i) { return 8 * (i / 2) + i % 2; }
+
   DEVICE static int token(int i) {
     const int lane = threadIdx.x % 32;
-    return kKeys ? 8 * i + lane / 4 : 8 * (i / 2) + 2 * (lane % 4) + i % 2;
+    return step(i) + 2 * (kKeys ? lane / 8 : lane % 4);
   }
 
   DEVICE static int dimension(int chunk) {
     const int lane = threadIdx.x % 32;
-    return kSpan * chunk + kChunk * (kKeys ? lane % 4 : lane / 4);
+    return kSpan * chunk + kChunk * (kKeys ? lane % 8 : lane / 4);
   }
 
   DEVICE void load(const Stored* block, int head_size, int tokens, uint64_t policy) {
+    // One moving address takes fewer registers than one for each token.
+    const Stored* from = block + unsigned(token(0) * head_size + dimension(0));
+    const int left = tokens - token(0);
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
-        const bool present = token(i) < tokens && dimension(c) < head_size;
-        chunks[i][c] = load_chunk(block + token(i) * head_size + dimension(c), present, policy);
+        const bool present = step(i) < left && dimension(c) < head_size;
+        chunks[i][c] = load_chunk(from + kSpan * c, present, policy);
       }
+      from += unsigned((step(i + 1) - step(i)) * head_size);
     }
   }
 
@@ -47,7 +56,7 @@ struct Page {
   DEVICE void insert(int new_token, const Stored* head) {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      if (token(i) != new_token) continue;
+      if (step(i) != new_token - token(0)) continue;
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
         chunks[i][c] = *reinterpret_cast<const RawChunk<Stored>*>(head + dimension(c));
@@ -66,24 +75,35 @@ struct RunningSum {
   float best = kNoScore;  // of head lane / 4
   float total = 0;        // this lane's share of that head's weights
 
-  // Scores of head lane / 4, whose `query` this is, for tokens Values::token(0) to (3).
+  // Put the chunk that starts at dimension `first` where score() finds it as part of an operand.
+  DEVICE static void store_query(T* query, int first, const Floats& x) {
+    uint32_t* words = reinterpret_cast<uint32_t*>(query + first / 64 * 64 + first % 32);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      words[i / 2 * 16 + i % 2 * 2 + first / 32 % 2] = narrow<T>(x.at[2 * i], x.at[2 * i + 1]);
+    }
+  }
+
+  // Scores of head lane / 4, whose `query` this is, for tokens Values::token(0) to (3). A token has
+  // two columns of the product, and a head two rows: one for each half of a span.
   DEVICE static void score(float (&scores)[4], const T* query, const Keys& keys) {
-    float products[2][4] = {};
+    const uint32_t operands = shared_address(query) + threadIdx.x % 4 * 16;
 #pragma unroll
-    for (int c = 0; c < Keys::kChunks; ++c) {
-      const auto q = *reinterpret_cast<const RawChunk<T>*>(query + Keys::dimension(c));
+    for (int first = 0; first < 4; first += 2) {
+      float products[2][4] = {};
 #pragma unroll
-      for (int i = 0; i < 4; i += 2) {
+      for (int i = 0; i < 2 * Keys::kChunks; ++i) {
+        const auto q = load_shared_4(operands + 64 * i);
 #pragma unroll
-        for (int eight = 0; eight < 2; ++eight) {
-          const RawChunk<Stored>& k = keys.chunks[eight][c];
-          mma<T>(products[eight], {q.at[i], 0, q.at[i + 1], 0}, pair_of<T, Stored>(k, i),
-                 pair_of<T, Stored>(k, i + 1));
+        for (int odd = 0; odd < 2; ++odd) {
+          const RawChunk<Stored>& k = keys.chunks[first + odd][i / 2];
+          mma<T>(products[odd], q.at, pair_of<T, Stored>(k, i % 2 * 2),
+                 pair_of<T, Stored>(k, i % 2 * 2 + 1));
         }
       }
-    }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scores[i] = products[i / 2][i % 2];
+      for (int odd = 0; odd < 2; ++odd) scores[first + odd] = products[odd][0] + products[odd][3];
+    }
   }
 
   DEVICE void add(const float (&scores)[4], const Values& values) {

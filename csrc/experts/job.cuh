@@ -2,8 +2,8 @@
 #pragma once
 
 #include "api.h"
-#include "gemm/encodings.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/fp8_operands.cuh"
 
 // Experts go through the ring even when they are dense: cuBLAS would need their sizes on the host.
 template <bool kSpecialized, class Body>
@@ -33,29 +33,11 @@ DEVICE void copy_inputs(uint32_t to, const ExpertGemm& gemm, int row, int input)
   copy_async(__cvta_shared_to_generic(to), from + (present ? input : 0), present);
 }
 
-// The scales of a job's rows, when x is quantized tokens. A lane holds one in every 32.
+// The scales of a job's rows, when x is quantized tokens.
 template <int kRows>
-struct TokenScales {
-  float own[kRows / 32];
-
-  DEVICE TokenScales(const ExpertGemm& gemm, const Routes& routes, const Job& job) {
-#pragma unroll
-    for (int i = 0; i < kRows / 32; ++i) {
-      const int64_t row = source_row(gemm, routes, job, 32 * i + threadIdx.x % 32);
-      const auto* scale = static_cast<const e4m3*>(gemm.x) + (row + 1) * gemm.inputs - kTileSize;
-      own[i] = row < 0 ? 0 : __ldcg(reinterpret_cast<const float*>(scale));
-    }
-  }
-
-  DEVICE void apply(float (&sums)[kRows / 2]) const {
-#pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) {
-      const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-      const float scale = __shfl_sync(~0u, own[row / 32], row % 32 + threadIdx.x % 4 * 2);
-      sums[at] *= scale, sums[at + 2] *= scale;
-    }
-  }
-};
+DEVICE TokenScales<kRows> scales_of(const ExpertGemm& gemm, const Routes& routes, const Job& job) {
+  return {gemm.x, gemm.inputs, [&](int row) { return source_row(gemm, routes, job, row); }};
+}
 
 // A lane's part of one tile of a job's results.
 template <class T>

@@ -7,8 +7,9 @@ namespace {
 
 // T is the type of the results, and X that of the inputs.
 template <class T, class X, class Encoding, int kRows>
-__global__ __launch_bounds__(kTileThreads, Sm80Ring<X, Encoding, kRows>::kLeastBlocks)
-void sm80_experts(const __grid_constant__ ExpertGemm gemm, const __grid_constant__ Routes routes) {
+__global__
+__launch_bounds__(kTileThreads, Sm80Ring<X, Encoding, kRows>::kLeastBlocks) void sm80_experts(
+    const __grid_constant__ ExpertGemm gemm, const __grid_constant__ Routes routes) {
   extern __shared__ __align__(16) uint8_t memory[];
   if (!kCardHas<X>) __trap();
   wait_for_previous_kernel();
@@ -23,7 +24,7 @@ void sm80_experts(const __grid_constant__ ExpertGemm gemm, const __grid_constant
   const Results<T> results(gemm, job, channel_tile);
   float sums[kRows / 2];
   ring.multiply(sums, memory, gemm.matrix.input_tiles);
-  if constexpr (kIsFp8<X>) TokenScales<kRows>(gemm, routes, job).apply(sums);
+  if constexpr (kIsFp8<X>) scales_of<kRows>(gemm, routes, job).apply(sums);
   results.add_bias(sums);
   results.store(gemm, sums);
 }

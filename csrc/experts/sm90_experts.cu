@@ -127,7 +127,7 @@ struct Block {
       typename Ring::Sums sums = {};
       if constexpr (kIsFp8<X>) {
         wait_for_previous_kernel();
-        const TokenScales<kRows> scales(gemm, routes, job);
+        const auto scales = scales_of<kRows>(gemm, routes, job);
         ring.accumulate(sums, at, strip, steps);
         scales.apply(sums);
         results.add_bias(sums);

@@ -5,53 +5,63 @@
 
 namespace {
 
-template <class T>
-DEVICE void add(Vector<float, kRun>& sums, const T* terms) {
-  const auto run = Vector<T, kRun>::load(terms);
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) sums.at[i] += float(run.at[i]);
-}
+constexpr int kThreads = 256;
+constexpr int kHeld = 8;
 
-template <class T>
-DEVICE void store_run(T* row, int channel, const Vector<float, kRun>& sums, Epilogue epilogue) {
-  if (epilogue == kPlain) {
-    sums.template as<T>().store(row + channel);
-  } else {
-    Vector<T, kRun / 2> gated;
+// The results of this block's token.
+template <class T, Epilogue kEpilogue>
+struct Results {
+  static constexpr int kInputs = kEpilogue == kPlain ? 1 : 2;  // channels for each result
+
+  const ScaledSums& scaled;
+  const Output& output;
+  float token_scale;
+
+  DEVICE Run<T> operator()(int at) const {
+    const int64_t first = int64_t(blockIdx.x) * output.channels;
+    using Sums = Vector<float, kInputs * kRun>;
+    const int channel = kInputs * at;
+    const auto load = [](const auto* from) {
+      return Vector<std::decay_t<decltype(*from)>, kInputs * kRun>::load(from).template as<float>();
+    };
+    Sums sums = load(static_cast<const bfloat16*>(scaled.sums) + first + channel);
+    const Sums scales = load(scaled.channel_scales + channel);
 #pragma unroll
-    for (int i = 0; i < kRun / 2; ++i) {
-      const float gate = sums.at[2 * i], up = sums.at[2 * i + 1];
-      gated.at[i] = T((epilogue == kSiluGate ? silu(gate) : gelu_tanh(gate)) * up);
+    for (int i = 0; i < kInputs * kRun; ++i) {
+      sums.at[i] = __fmul_rn(sums.at[i] * token_scale, scales.at[i]);
     }
-    gated.store(row + channel / 2);
+    const auto add = [&](const Sums& terms) {
+#pragma unroll
+      for (int i = 0; i < kInputs * kRun; ++i) sums.at[i] += terms.at[i];
+    };
+    if (output.bias) add(load(static_cast<const T*>(output.bias) + channel));
+    if (output.addend) add(load(static_cast<const T*>(output.addend) + first + channel));
+    Run<T> run;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const float* sum = sums.at + kInputs * i;
+      if constexpr (kEpilogue == kPlain) run.at[i] = T(sum[0]);
+      if constexpr (kEpilogue == kSiluGate) run.at[i] = T(silu(sum[0]) * sum[1]);
+      if constexpr (kEpilogue == kGeluTanhGate) run.at[i] = T(gelu_tanh(sum[0]) * sum[1]);
+    }
+    return run;
   }
-}
+};
 
-// One block per token. `width` is that of a row of results.
-template <class T, bool kQuantizes>
-__global__ __launch_bounds__(kRowThreads) void finish_scaled(ScaledSums scaled, Output output,
-                                                             int width) {
-  extern __shared__ __align__(16) uint8_t staging[];
+// One block per token.
+template <class T, Epilogue kEpilogue, bool kQuantizes>
+__global__ __launch_bounds__(kThreads) void finish_scaled(ScaledSums scaled, Output output) {
   if (!kCardHas<e4m3>) __trap();
-  const int64_t first = int64_t(blockIdx.x) * output.channels;
-  T* row = kQuantizes ? reinterpret_cast<T*>(staging)
-                      : static_cast<T*>(output.out) + int64_t(blockIdx.x) * width;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const float scale = token_scale(scaled.x, scaled.inputs);
-  for_each_run(output.channels, [&](int at) {
-    const auto product = static_cast<const bfloat16*>(scaled.sums) + first + at;
-    auto sums = Vector<bfloat16, kRun>::load(product).template as<float>();
-    const auto scales = Vector<float, kRun>::load(scaled.channel_scales + at);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) sums.at[i] = __fmul_rn(sums.at[i] * scale, scales.at[i]);
-    if (output.bias) add(sums, static_cast<const T*>(output.bias) + at);
-    if (output.addend) add(sums, static_cast<const T*>(output.addend) + first + at);
-    store_run(row, at, sums, output.epilogue);
-  });
+  const Results<T, kEpilogue> results{scaled, output, token_scale(scaled.x, scaled.inputs)};
+  const int width = output.channels / results.kInputs;
   if constexpr (kQuantizes) {
-    __syncthreads();
-    write_token(static_cast<uint8_t*>(output.out), row, width);
+    write_token<T, kThreads, kHeld>(static_cast<uint8_t*>(output.out), width, results);
+  } else {
+    T* row = static_cast<T*>(output.out) + int64_t(blockIdx.x) * width;
+    for (int at = threadIdx.x * kRun; at < width; at += kThreads * kRun)
+      results(at).store(row + at);
   }
 }
 
@@ -59,12 +69,14 @@ __global__ __launch_bounds__(kRowThreads) void finish_scaled(ScaledSums scaled, 
 
 int nibble_fp8_finish(const Launch* how, const ScaledSums* scaled, const Output* output,
                       int quantizes) {
-  if (output->epilogue == kKeepFloat32) return cudaErrorInvalidValue;
   return with_dtype(how->dtype, [&](auto type) {
-    using T = decltype(type);
-    const int width = output->channels / (output->epilogue == kPlain ? 1 : 2);
-    const Grid grid{output->tokens, kRowThreads, quantizes ? width * int(sizeof(T)) : 0};
-    return launch(*how, grid, quantizes ? finish_scaled<T, true> : finish_scaled<T, false>, *scaled,
-                  *output, width);
+    return with_constant<kPlain, kSiluGate, kGeluTanhGate>(output->epilogue, [&](auto epilogue) {
+      using T = decltype(type);
+      constexpr auto kEpilogue = Epilogue(decltype(epilogue)::value);
+      return launch(
+          *how, token_grid(output->tokens, kThreads),
+          quantizes ? finish_scaled<T, kEpilogue, true> : finish_scaled<T, kEpilogue, false>,
+          *scaled, *output);
+    });
   });
 }

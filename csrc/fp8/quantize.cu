@@ -3,49 +3,56 @@
 
 namespace {
 
-template <class T>
-__global__ __launch_bounds__(kRowThreads) void quantize(const T* x, uint8_t* out, int width) {
+constexpr int kThreads = 256;
+
+template <class T, int kHeld>
+__global__ __launch_bounds__(kThreads) void quantize(const T* x, uint8_t* out, int width) {
   if (!kCardHas<e4m3>) __trap();
+  const T* row = x + int64_t(blockIdx.x) * width;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  write_token(out, x + int64_t(blockIdx.x) * width, width);
+  write_token<T, kThreads, kHeld>(out, width, [&](int at) { return Run<T>::load(row + at); });
 }
 
 // It adds and rounds as rms_norm.cu does, so fusing changes no bit.
-template <class T>
-__global__ __launch_bounds__(kRowThreads) void norm_and_quantize(const T* x, const float* weight,
-                                                                 uint8_t* out, int width,
-                                                                 float eps) {
-  using Run = Vector<T, kRun>;
-  extern __shared__ __align__(16) uint8_t staging[];
-  T* row = reinterpret_cast<T*>(staging);  // until write_token(), threads keep to their own runs
+template <class T, int kHeld>
+__global__ __launch_bounds__(kThreads) void norm_and_quantize(const T* x, const float* weight,
+                                                              uint8_t* out, int width, float eps) {
   if (!kCardHas<e4m3>) __trap();
+  const T* row = x + int64_t(blockIdx.x) * width;
   wait_for_previous_kernel();
   let_next_kernel_start();
   float squares = 0;
-  for_each_run(width, [&](int at) {
-    const Run run = Run::load(x + int64_t(blockIdx.x) * width + at);
+  for (int at = threadIdx.x * kRun; at < width; at += 2 * kThreads * kRun) {
+    const int next = at + kThreads * kRun;
+    const Run<T> runs[] = {Run<T>::load(row + at),
+                           next < width ? Run<T>::load(row + next) : Run<T>{}};
 #pragma unroll
-    for (T value : run.at) squares += float(value) * float(value);
-    run.store(row + at);
-  });
-  const float factor = rsqrtf(sum_block<kRowThreads>(squares) / width + eps);
-  for_each_run(width, [&](int at) {
-    Run run = Run::load(row + at);
-    const auto weights = Vector<float, kRun>::load(weight + at);
+    for (const Run<T>& run : runs) {
+#pragma unroll
+      for (T value : run.at) squares += float(value) * float(value);
+    }
+  }
+  const float factor = rsqrtf(sum_block<kThreads>(squares) / width + eps);
+  write_token<T, kThreads, kHeld>(out, width, [&](int at) {
+    Run<T> run = Run<T>::load(row + at);
+    const auto weights = Run<float>::load(weight + at);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) run.at[i] = T(float(run.at[i]) * factor * weights.at[i]);
-    run.store(row + at);
+    return run;
   });
-  write_token(out, row, width);
 }
+
+bool is_narrow(int width) { return width <= 2 * kThreads * kRun; }
 
 }  // namespace
 
 int nibble_fp8_quantize(const Launch* how, const void* x, uint8_t* out, int tokens, int width) {
   return with_dtype(how->dtype, [&](auto type) {
     using T = decltype(type);
-    return launch(*how, {tokens, kRowThreads}, quantize<T>, static_cast<const T*>(x), out, width);
+    return launch(*how, token_grid(tokens, kThreads),
+                  is_narrow(width) ? quantize<T, 2> : quantize<T, 8>, static_cast<const T*>(x), out,
+                  width);
   });
 }
 
@@ -53,7 +60,8 @@ int nibble_fp8_rms_norm(const Launch* how, const void* x, const float* weight, u
                         int tokens, int width, float eps) {
   return with_dtype(how->dtype, [&](auto type) {
     using T = decltype(type);
-    return launch(*how, {tokens, kRowThreads, width * int(sizeof(T))}, norm_and_quantize<T>,
+    return launch(*how, token_grid(tokens, kThreads),
+                  is_narrow(width) ? norm_and_quantize<T, 2> : norm_and_quantize<T, 4>,
                   static_cast<const T*>(x), weight, out, width, eps);
   });
 }

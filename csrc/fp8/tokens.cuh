@@ -12,7 +12,6 @@
 #include "common/launch.cuh"
 #include "gemm/tile.cuh"
 
-constexpr int kRowThreads = 256;
 constexpr int kRun = 8;  // values that a thread takes at a time. Every width is a multiple of it
 constexpr float kLargestE4m3 = 448;
 constexpr float kSmallestScale = 0x1p-100f;  // of a token of zeros
@@ -28,38 +27,71 @@ DEVICE float token_scale(const uint8_t* tokens, int width) {
   return *reinterpret_cast<const float*>(tokens + row_start(width) + padded_width(width));
 }
 
-// Call body(start) for each of this thread's runs of a row.
-template <class Body>
-DEVICE void for_each_run(int width, Body body) {
-#pragma unroll 2
-  for (int at = threadIdx.x * kRun; at < width; at += kRowThreads * kRun) body(at);
+template <class T>
+using Run = Vector<T, kRun>;
+
+// A block for each token. All read the same scales or weights, so a long launch gains more from a
+// large L1 than from sharing its SMs with the next kernel.
+inline Grid token_grid(int tokens, int threads) {
+  Grid grid{tokens, threads};
+  if (tokens >= 1024) grid.carveout = cudaSharedmemCarveoutMaxL1;
+  return grid;
 }
 
-// Write this block's token from its values, which may be in shared memory. If one of them is not
-// finite, it becomes NaN.
+// Two neighbouring lanes have 16 values, and swap a half of them. The whole warp must call this.
 template <class T>
-DEVICE void write_token(uint8_t* tokens, const T* values, int width) {
-  using Run = Vector<T, kRun>;
-  float largest = 0;
-  for_each_run(width, [&](int at) {
-    const Run run = Run::load(values + at);
+DEVICE uint2 quantize_run(const Run<T>& run, float factor) {
+  uint32_t halves[2];
 #pragma unroll
-    for (T value : run.at) largest = fmaxf(largest, fabsf(float(value)));
-  });
-  const float scale = fmaxf(max_block<kRowThreads>(largest) * (1 / kLargestE4m3), kSmallestScale);
-  const float factor = 1 / scale;
+  for (int i = 0; i < 2; ++i) {
+    const auto pair = [&](int at) -> uint32_t {
+      return to_e4m3(float2{float(run.at[at]) * factor, float(run.at[at + 1]) * factor});
+    };
+    halves[i] = __byte_perm(pair(4 * i), pair(4 * i + 2), 0x5410);
+  }
+  const bool odd = threadIdx.x % 2;
+  const uint32_t other = __shfl_xor_sync(~0u, odd ? halves[0] : halves[1], 1);
+  const uint32_t low = odd ? other : halves[0], high = odd ? halves[1] : other;
+  return {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
+}
+
+// Write this block's token, whose values are `run_at(start)`. A thread keeps kHeld runs in
+// registers, and asks twice for any others. A value that is not finite becomes NaN.
+template <class T, int kThreads, int kHeld, class Source>
+DEVICE void write_token(uint8_t* tokens, int width, Source run_at) {
+  constexpr int kStride = kThreads * kRun;
+  const int own = threadIdx.x * kRun;
+  const auto run_of = [&](int lap) {
+    return lap * kStride + own < width ? run_at(lap * kStride + own) : Run<T>{};
+  };
+  Pair<T> peaks = {};
+  const auto look_at = [&](const Run<T>& run) {
+#pragma unroll
+    for (Pair<T> pair : bit_cast<Vector<Pair<T>, kRun / 2>>(run).at) {
+      peaks = __hmax2(peaks, __habs2(pair));
+    }
+  };
+  Run<T> held[kHeld];
+#pragma unroll
+  for (int lap = 0; lap < kHeld; ++lap) held[lap] = run_of(lap);
+#pragma unroll
+  for (const Run<T>& run : held) look_at(run);
+#pragma unroll 1
+  for (int lap = kHeld; lap * kStride < width; ++lap) look_at(run_of(lap));
+
+  const float largest = max_block<kThreads>(fmaxf(float(peaks.x), float(peaks.y)));
+  const float scale = fmaxf(largest * (1 / kLargestE4m3), kSmallestScale), factor = 1 / scale;
   uint8_t* row = tokens + row_start(width);
   if (threadIdx.x == 0) *reinterpret_cast<float*>(row + padded_width(width)) = scale;
-  for_each_run(padded_width(width), [&](int at) {
-    Vector<uint16_t, kRun / 2> pairs;
+  const auto write = [&](int lap, const Run<T>& run) {
+    const uint2 bytes = quantize_run(run, factor);
+    const int at = lap * kStride + own;
+    if (at < padded_width(width)) *reinterpret_cast<uint2*>(row + at) = bytes;
+  };
 #pragma unroll
-    for (int upper = 0; upper < 2; ++upper) {
-      using Four = Vector<T, 4>;
-      const int from = at - at % 16 / 2 + 8 * upper;
-      const auto four = (from < width ? Four::load(values + from) : Four{}).template as<float>();
-      pairs.at[upper] = to_e4m3(float2{four.at[0] * factor, four.at[1] * factor});
-      pairs.at[2 + upper] = to_e4m3(float2{four.at[2] * factor, four.at[3] * factor});
-    }
-    pairs.store(reinterpret_cast<uint16_t*>(row + at));
-  });
+  for (int lap = 0; lap < kHeld; ++lap) {
+    if (lap * kStride < width) write(lap, held[lap]);
+  }
+#pragma unroll 1
+  for (int lap = kHeld; lap * kStride < width; ++lap) write(lap, run_of(lap));
 }

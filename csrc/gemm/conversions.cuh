@@ -49,24 +49,30 @@ struct FromInteger<half> {
   }
 };
 
-// This mantissa is too short for that. But a byte, read as a bfloat16, is itself times 2^-133.
-template <>
-struct FromInteger<bfloat16> {
-  using Two = Pair<bfloat16>;
-  static constexpr float kDivisor = 1024;  // no factor that bfloat16 can hold makes up for 2^-133
+// Another way: a byte, read as a float16, is itself times 2^-24, and as a bfloat16, times 2^-133.
+template <class T>
+struct FromSubnormal {
+  static constexpr float kDivisor = 1024;  // no factor that T can hold makes up for all of that
   uint32_t mask;
   int nibbles_up;
 
-  DEVICE Two factor() const { return bit_cast<Two>(0x7d007d00 - 0x02000200 * nibbles_up); }
-
-  DEVICE Two zero_term(uint32_t zero) const {
-    return __hmul2(bit_cast<Two>(zero * (0x00010001 << 4 * nibbles_up)), __hneg2(factor()));
+  DEVICE Pair<T> factor() const {
+    return bit_cast<Pair<T>>(kIsHalf<T> ? 0x74007400 - 0x10001000 * nibbles_up
+                                        : 0x7d007d00 - 0x02000200 * nibbles_up);
   }
 
-  DEVICE Two operator()(uint32_t word, Two zero_term) const {
-    return multiply_add(bit_cast<Two>(word & mask << 4 * nibbles_up), factor(), zero_term);
+  DEVICE Pair<T> zero_term(uint32_t zero) const {
+    return __hmul2(bit_cast<Pair<T>>(zero * (0x00010001 << 4 * nibbles_up)), __hneg2(factor()));
+  }
+
+  DEVICE Pair<T> operator()(uint32_t word, Pair<T> zero_term) const {
+    return multiply_add(bit_cast<Pair<T>>(word & mask << 4 * nibbles_up), factor(), zero_term);
   }
 };
+
+// Its mantissa is too short for the first way.
+template <>
+struct FromInteger<bfloat16> : FromSubnormal<bfloat16> {};
 
 template <class T>
 constexpr int kMantissaBits = kIsHalf<T> ? 10 : 7;

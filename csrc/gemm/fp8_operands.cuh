@@ -81,6 +81,32 @@ DEVICE void decode_half_in_fp8(uint32_t (&a)[2][4], Fp8Decoder<Encoding>& decode
   }
 }
 
+// The scales of a block's quantized tokens. A lane holds one in every 32.
+template <int kTokens>
+struct TokenScales {
+  float own[kTokens / 32];
+
+  // `row_of(token)` is its row of x, or negative if there is no such token.
+  template <class Rows>
+  DEVICE TokenScales(const void* x, int row_bytes, Rows row_of) {
+#pragma unroll
+    for (int i = 0; i < kTokens / 32; ++i) {
+      const int64_t row = row_of(32 * i + threadIdx.x % 32);
+      const auto* scale = static_cast<const e4m3*>(x) + (row + 1) * row_bytes - kTileSize;
+      own[i] = row < 0 ? 0 : __ldcg(reinterpret_cast<const float*>(scale));
+    }
+  }
+
+  DEVICE void apply(float (&sums)[kTokens / 2]) const {
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      const int token = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+      const float scale = __shfl_sync(~0u, own[token / 32], token % 32 + threadIdx.x % 4 * 2);
+      sums[at] *= scale, sums[at + 2] *= scale;
+    }
+  }
+};
+
 // Call body() with the encoding of a matrix that an Fp8Decoder takes.
 template <class Body>
 cudaError_t with_fp8_encoding(const Matrix& matrix, Body body) {

@@ -112,16 +112,9 @@ struct Block {
     return mail.add_up(sums, rank, problem.split, delivered(threadIdx.x / 32));
   }
 
-  // Multiply by the scale that follows each quantized token, as fp8/tokens.cuh draws.
-  DEVICE void scale_by_token(Sums& sums, int token) const {
-    const int width = problem.matrix.input_tiles * kTileSize;
-#pragma unroll
-    for (int i = 0; i < kTokens / 4; ++i) {
-      const int64_t row = min(token + i / 2 * 8 + i % 2, problem.output.tokens - 1);
-      const float scale =
-          *reinterpret_cast<const float*>(problem.x + row * (width + kTileSize) + width);
-      sums[i / 2 * 4 + i % 2] *= scale, sums[i / 2 * 4 + i % 2 + 2] *= scale;
-    }
+  DEVICE TokenScales<kTokens> scales_from(int first_token) const {
+    return {problem.x, (problem.matrix.input_tiles + 1) * kTileSize,
+            [&](int token) { return min(first_token + token, problem.output.tokens - 1); }};
   }
 
   DEVICE void consume() const {
@@ -138,7 +131,7 @@ struct Block {
       if (kFewTokens && rank == mail.owner) add_terms<T>(problem.output, sums, token, channel);
       ring.accumulate(sums, at, strip, steps);
       if (problem.split > 1 && !add_across_cluster(sums, mail)) return;
-      if constexpr (kIsFp8<X>) scale_by_token(sums, token);
+      if constexpr (kIsFp8<X>) scales_from(first_token).apply(sums);
       if (!kFewTokens) add_terms<T>(problem.output, sums, token, channel);
       store_results<T>(problem.output, sums, token, channel);
     });

@@ -126,7 +126,7 @@ struct Sm90Ring {
       }
       wgmma_wait<0>();
       pin(target);
-      if constexpr (kScaleSums) add_scaled(sums, tile_sums, this_tile.scales.exact);
+      if constexpr (kScaleSums) add_scaled(sums, tile_sums, this_tile);
       emptied(slot).arrive();  // every lane: it is as fast, and racecheck can follow it
       if (more) decode(a[1], decoder, strip(at.slot), 1);
     }

@@ -8,13 +8,6 @@
 template <class Encoding, int kTokens>
 constexpr bool kScalesSums = Encoding::kOneScale && kTokens <= 32;
 
-// Add sums of unscaled weights. Both are in mma() layout.
-template <int kCount>
-DEVICE void add_scaled(float (&sums)[kCount], const float (&unscaled)[kCount], float2 scales) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i] += unscaled[i] * (i % 4 < 2 ? scales.x : scales.y);
-}
-
 // Add to `sums`. `row_of(eight, quarter)` is the shared address that this lane gives to
 // load_matrices() for some eight tokens and a quarter of the tile's inputs.
 template <class T, class Encoding, int kSums, class Rows>
@@ -45,7 +38,8 @@ DEVICE void multiply_strip(float (&sums)[kSums], const Matrix& matrix, const Str
   }
   if constexpr (kScaleSums) {
 #pragma unroll
-    for (const auto& chain : tile_sums) add_scaled(sums, chain, decoder.scales.exact);
+    for (int i = 0; i < (kChains - 1) * kSums; ++i) tile_sums[0][i] += tile_sums[kChains - 1][i];
+    add_scaled(sums, tile_sums[0], decoder);
   }
 }
 
@@ -66,5 +60,5 @@ DEVICE void multiply_strip_in_fp8(float (&sums)[kSums], const Matrix& matrix,
       mma<e4m3>(tile_sums + 4 * eight, a[1], b.z, b.w);
     }
   }
-  add_scaled(sums, tile_sums, decoder.scales.exact);
+  add_scaled(sums, tile_sums, decoder);
 }

@@ -60,7 +60,7 @@ class QuantizedWeight:
 
     values: Tensor  # [N, K] uint8, below 2**bits
     scales: Tensor  # [N, G], at the precision they were stored in
-    zeros: Tensor | None  # [N, G] uint8, for INTEGER
+    zeros: Tensor | None  # [N, G] uint8 in the range of the values, for INTEGER
     group_size: int
     bits: int
     # [K] int32: column k multiplies input `input_order[k]`. To fill up an uneven group, name any

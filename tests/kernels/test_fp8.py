@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from shard.errors import KernelError
 from shard.kernels.backend import Gate
@@ -46,13 +47,13 @@ class Cases:
         eps = torch.finfo(backend.dtype).eps
         torch.testing.assert_close(found.float(), weight.dequantize() * 1024, rtol=eps, atol=1e-7)
 
-    @pytest.mark.parametrize("width", [16, 208, 2064])
+    @pytest.mark.parametrize("width", [16, 208, 2064, 4104, 16_424])
     def test_each_token_has_its_own_scale(self, backend, width):
         sizes = torch.tensor([[1], [300], [1e-3], [0], [1]])
         x = exact.with_outliers(5, width, torch.float32, "cpu") * sizes
         x[4, -1] = -60_000
         x = x.to(backend.device, backend.dtype)
-        last = identity(width, backend)[-16:].cpu().to(E4M3).view(torch.uint8)
+        last = pad(torch.eye(16), (width - 16, 0)).to(E4M3).view(torch.uint8)
         weight = QuantizedWeight(last, torch.ones(16, 1), None, width, 8, encoding=Encoding.E4M3)
         found = backend.linear(x, backend.pack(weight)).cpu().double()
         eps = torch.finfo(backend.dtype).eps
@@ -146,7 +147,7 @@ class TestCuda(Cases):
             self_test(backend)
 
     @pytest.mark.parametrize("gate", [None, *Gate])
-    @pytest.mark.parametrize(("hidden", "inner"), [(2064, 48), (80, 2096)])
+    @pytest.mark.parametrize(("hidden", "inner"), [(2064, 48), (80, 2096), (8216, 16), (8, 16_400)])
     def test_quantizing_in_the_norm_and_the_epilogue_changes_no_bit(
         self, backend, gate, hidden, inner
     ):

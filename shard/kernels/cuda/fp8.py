@@ -20,7 +20,6 @@ from shard.kernels.weights import PackedWeight, QuantizedWeight, Weight
 from shard.sizes import round_up
 
 E4M3 = torch.float8_e4m3fn
-_WIDEST_STAGED_ROW = 48 << 10  # 16-bit values that fit in a block's shared memory on sm_89
 
 
 def with_channel_scales(packed: PackedWeight, weight: QuantizedWeight) -> PackedWeight:
@@ -61,9 +60,7 @@ class Fp8Gemms:
 
     def can_feed(self, weight: Weight | None, tokens: int) -> bool:
         """Whether the kernel that makes this matrix's inputs can quantize them too."""
-        if not self.suits(weight, tokens) or weight.input_order is not None:
-            return False
-        return weight.shape[1] % 8 == 0 and weight.shape[1] <= _WIDEST_STAGED_ROW
+        return self.suits(weight, tokens) and weight.input_order is None and not weight.shape[1] % 8
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`quantize` of a norm's result, in one launch."""

@@ -15,9 +15,9 @@ from shard.kernels.weights import PackedWeight, Weight
 
 # Without wgmma, more tokens than this repay unpacking the matrix for cuBLAS.
 _MOST_MMA_TOKENS = 256
-# The skinny GEMM reads a dense matrix once for every 8 tokens, and wants it to stay in L2.
+# The skinny GEMM reads a dense matrix once for every 8 tokens, so with more it must stay in L2.
 _SKINNY_TOKENS = 8
-_SKINNY_BYTES_ONCE, _SKINNY_BYTES_IN_ALL = 32 << 20, 8 << 20
+_SKINNY_BYTES_IN_ALL = 8 << 20
 
 
 class Epilogue(IntEnum):
@@ -75,9 +75,9 @@ def logits(context: CudaContext, x: Tensor, weight: Weight) -> Tensor:
 def _is_skinny(context: CudaContext, tokens: int, weight: Tensor) -> bool:
     """Whether our kernel beats cuBLAS, which it does by starting early."""
     reads = ceil_div(tokens, _SKINNY_TOKENS)
-    most = _SKINNY_BYTES_ONCE if reads == 1 else _SKINNY_BYTES_IN_ALL
+    fits = reads == 1 or reads * weight.nbytes <= _SKINNY_BYTES_IN_ALL
     suits = weight.shape[1] % 8 == 0 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
-    return context.has_dependent_launch and suits and reads * weight.nbytes <= most
+    return context.has_dependent_launch and suits and fits
 
 
 def describe(weight: PackedWeight, dtype: torch.dtype) -> Matrix:

@@ -10,8 +10,9 @@ from shard.errors import KernelError
 from shard.kernels.backend import AttentionSpec, Backend, Gate
 from shard.kernels.batch import Batch, CacheSpec, KVCache
 from shard.kernels.experts import Experts, ExpertStore, Router, SlotLayout
+from shard.kernels.fp8 import PACKED_TOKENS
 from shard.kernels.reference import TorchBackend
-from shard.kernels.weights import PackedWeight, QuantizedWeight
+from shard.kernels.weights import Encoding, PackedWeight, QuantizedWeight
 
 _WIDTH, _HEAD_SIZE, _GROUP_SIZE = 512, 64, 128
 _TOLERANCE = 0.05  # of the largest value: far above rounding, far below a wrong layout
@@ -51,6 +52,7 @@ def _run(backend: Backend) -> Iterator[tuple[str, Tensor]]:
     if backend.fp8_from:
         x = torch.randn(backend.fp8_from + 1, _WIDTH, generator=random).to(device, dtype)
         yield from _run_in_fp8(backend, x, ones, packed)
+        yield "FP8 weights", _multiply_fp8_weights(backend, random)
         yield "FP8 experts", _mix_two_experts(backend, x, weight)
 
 
@@ -64,6 +66,17 @@ def _run_in_fp8(
     normed = backend.rms_norm(x, norm, 1e-5, feeds=tall)
     inner = backend.linear(normed, tall, gate=Gate.SILU, feeds=packed)
     yield "FP8 MLP", backend.linear(inner, packed)
+
+
+def _multiply_fp8_weights(backend: Backend, random: torch.Generator) -> Tensor:
+    """With as many tokens as Hopper needs to leave such a matrix packed."""
+    values = torch.randn(_HEAD_SIZE, _WIDTH, generator=random).to(torch.float8_e4m3fn)
+    scales = torch.rand(_HEAD_SIZE, 1, generator=random)
+    weight = QuantizedWeight(
+        values.view(torch.uint8), scales, None, _WIDTH, 8, encoding=Encoding.E4M3
+    )
+    x = torch.randn(PACKED_TOKENS.start, _WIDTH, generator=random)
+    return backend.linear(x.to(backend.device, backend.dtype), backend.pack(weight))
 
 
 def _mix_two_experts(backend: Backend, x: Tensor, weight: QuantizedWeight) -> Tensor:
