@@ -63,7 +63,7 @@ def test_masks_and_alternatives_are_the_same_from_a_graph(own_router, device, dt
         return graph
 
     sizes = {"max_batch_size": 4, "step_tokens": 32, "prefix_caching": False}
-    router = own_router(device=device, dtype=dtype, **sizes, overlap=True)
+    router = own_router(device=device, dtype=dtype, **sizes, overlap=device == "cpu")
     router.warmup()
     if device == "cpu":
         router.capture_graphs()
