@@ -191,7 +191,8 @@ int nibble_sm90_experts(const Launch* how, const ExpertGemm* gemm, const Routes*
       constexpr int kRows = decltype(rows)::value;
       return with_any_encoding<kRows <= 16>(gemm->matrix, [&](auto encoding) {
         using T = decltype(type);
-        return launch_jobs<T, T, decltype(encoding), kRows>(*how, *gemm, *routes);
+        return launch_jobs<T, T, Sm90Encoding<decltype(encoding), kRows>, kRows>(*how, *gemm,
+                                                                                 *routes);
       });
     });
   });

@@ -42,17 +42,12 @@ DEVICE FromInteger<T> integers_of(int channel) {
 template <int kPlanes, bool kSmallGroups>
 struct Integers : TileShape<kPlanes, kSmallGroups> {};
 
-// Unscaled 4-bit values save their shifts: the odd channel is given whole bytes, which are 16 times
-// its own values plus the even channel's. add_scaled() takes their sums apart again.
 template <class T, int kPlanes, bool kSmallGroups>
 struct Decoder<T, Integers<kPlanes, kSmallGroups>> {
   using Encoding = Integers<kPlanes, kSmallGroups>;
   const Matrix& matrix;
   Scales<T> scales;
   Pair<T> zeros[2];
-  Pair<T> byte_zeros[2];
-
-  DEVICE static FromSubnormal<T> bytes() { return {~0u, 0}; }
 
   DEVICE static float scale_of(uint32_t word) {
     return __uint_as_float(word & ~0xffu) * FromInteger<T>::kDivisor;
@@ -63,8 +58,6 @@ struct Decoder<T, Integers<kPlanes, kSmallGroups>> {
     const uint2 words = strip.group(fragment, Encoding::groups(matrix));
     zeros[0] = integers_of<T, kPlanes>(0).zero_term(words.x & 0xff);
     zeros[1] = integers_of<T, kPlanes>(1).zero_term(words.y & 0xff);
-    byte_zeros[0] = bytes().zero_term(words.x & 0xff);
-    byte_zeros[1] = bytes().zero_term((words.x + 16 * words.y) & 0xff);
     scales.set(scale_of(words.x), scale_of(words.y));
   }
 
@@ -72,14 +65,42 @@ struct Decoder<T, Integers<kPlanes, kSmallGroups>> {
   DEVICE void decode(uint32_t (&a)[4], const Words<kPlanes>& words, int fragment) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
+      const uint32_t word = words.of(fragment, i) >> i / 2 * 8;
+      const Pair<T> value = integers_of<T, kPlanes>(i % 2)(word, zeros[i % 2]);
+      a[i] = bit_cast<uint32_t>(kScaled ? scales.times(value, i % 2) : value);
+    }
+  }
+};
+
+// Unscaled 4-bit values without their shifts, which gains only in Hopper's kernels. The odd channel
+// is given whole bytes: 16 times its own values, plus the even channel's.
+struct ByteIntegers : Integers<1, false> {};
+
+template <class T>
+struct Decoder<T, ByteIntegers> {
+  const Matrix& matrix;
+  float2 scales;
+  Pair<T> zeros[2];
+
+  DEVICE static FromSubnormal<T> bytes() { return {~0u, 0}; }
+
+  DEVICE void start(const Strip<ByteIntegers>& strip, int fragment) {
+    if (fragment > 0) return;
+    const uint2 words = strip.group(0, 1);
+    zeros[0] = bytes().zero_term(words.x & 0xff);
+    zeros[1] = bytes().zero_term((words.x + 16 * words.y) & 0xff);
+    using Plain = Decoder<T, Integers<1, false>>;
+    scales = {Plain::scale_of(words.x), Plain::scale_of(words.y)};
+  }
+
+  template <bool kScaled>
+  DEVICE void decode(uint32_t (&a)[4], const Words<1>& words, int fragment) const {
+    static_assert(!kScaled, "only the sums of the two channels can be taken apart");
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
       const uint32_t word = words.of(fragment, i);
-      if constexpr (kPlanes == 1 && !kScaled) {
-        const uint32_t both = i < 2 ? word & 0x00ff00ff : pick_bytes(word, 0, 0x4341);
-        a[i] = bit_cast<uint32_t>(bytes()(i % 2 ? both : both & 0x000f000f, byte_zeros[i % 2]));
-      } else {
-        const Pair<T> value = integers_of<T, kPlanes>(i % 2)(word >> i / 2 * 8, zeros[i % 2]);
-        a[i] = bit_cast<uint32_t>(kScaled ? scales.times(value, i % 2) : value);
-      }
+      const uint32_t both = i < 2 ? word & 0x00ff00ff : pick_bytes(word, 0, 0x4341);
+      a[i] = bit_cast<uint32_t>(bytes()(i % 2 ? both : both & 0x000f000f, zeros[i % 2]));
     }
   }
 };
@@ -95,10 +116,10 @@ DEVICE void add_scaled(float (&sums)[kCount], const float (&unscaled)[kCount],
 
 template <int kCount, class T>
 DEVICE void add_scaled(float (&sums)[kCount], const float (&unscaled)[kCount],
-                       const Decoder<T, Integers<1, false>>& decoder) {
+                       const Decoder<T, ByteIntegers>& decoder) {
   constexpr float kFactor = FromSubnormal<T>::kDivisor / FromInteger<T>::kDivisor;
-  const float even = decoder.scales.exact.x * kFactor;
-  const float odd = decoder.scales.exact.y * (kFactor / 16);
+  const float even = decoder.scales.x * kFactor;
+  const float odd = decoder.scales.y * (kFactor / 16);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     sums[i] += i % 4 < 2 ? unscaled[i] * even : (unscaled[i] - unscaled[i - 2]) * odd;

@@ -222,11 +222,12 @@ int nibble_sm90_gemm(const Launch* how, const void* x, int inputs, const Matrix*
                      const Output* output, const Tiling* tiling) {
   return with_dtype(how->dtype, [&](auto type) {
     return with_encoding<true>(*matrix, [&](auto encoding) {
-      using Encoding = decltype(encoding);
+      using Stored = decltype(encoding);
       // With 8-bit weights, 256 tokens would leave room for only two slots.
-      constexpr int kMost = Encoding::kPlanes == 1 ? 256 : 192;
+      constexpr int kMost = Stored::kPlanes == 1 ? 256 : 192;
       return with_constant<8, 16, 32, 64, 128, 192, kMost>(tiling->tokens, [&](auto tokens) {
         constexpr int kTokens = decltype(tokens)::value;
+        using Encoding = Sm90Encoding<Stored, kTokens>;
         constexpr bool kTabled = std::is_same_v<Encoding, Codes> && kTokens <= 32;
         using T = decltype(type);
         return run<T, T, std::conditional_t<kTabled, TabledCodes, Encoding>, kTokens>(

@@ -15,6 +15,12 @@
 
 constexpr int kConsumerThreads = 32 * kStrips;
 
+// How this ring decodes an encoding for so many tokens.
+template <class Encoding, int kTokens>
+using Sm90Encoding = std::conditional_t<std::is_same_v<Encoding, Integers<1, false>> &&
+                                            kScalesSums<Encoding, kTokens>,
+                                        ByteIntegers, Encoding>;
+
 // A slot is a tile of weights and its boxes of activations, swizzled as TMA leaves them. The kernel
 // sets up the barriers and fills the slots. Every consumer thread arrives on `emptied`.
 template <class T, class Encoding, int kTokens>
