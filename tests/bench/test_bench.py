@@ -108,9 +108,10 @@ def test_fp8_activations_pass_only_the_comparison_that_allows_for_them(tokenizer
         assert asyncio.run(main(shard, other)) == [False, True]
 
 
+# Without spare steps, a client that stalls briefly reads one whole answer before the other begins.
 FEATURES = [
-    replace(CASE, steps=2),
-    replace(CASE, name="shared", steps=2, shared_tokens=100, baseline="two"),
+    replace(CASE, steps=2, spare_steps=40),
+    replace(CASE, name="shared", steps=2, spare_steps=40, shared_tokens=100, baseline="two"),
     Case("host", "first-token", 1, 100, 0, repeats=2, from_host=True),
     replace(CASE, name="adapted", requests=1, steps=2, adapted=True),
 ]
