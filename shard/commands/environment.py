@@ -15,6 +15,7 @@ from shard.config import Settings
 # takes seconds, and fails outright if one was built for another torch.
 _UNUSED_PACKAGES = ("accelerate", "scipy", "sklearn", "torchaudio", "torchvision")
 _NEVER = 2**30
+_YOUNG_OBJECTS = 50_000  # a step's tokens are gone before so many more have been made
 
 
 def quiet_libraries() -> None:
@@ -73,3 +74,9 @@ def _private_cache() -> Path:
     cache = Path(tempfile.gettempdir(), f"nibble-cache-{os.getuid()}")
     cache.mkdir(mode=0o700, exist_ok=True)
     return cache if cache.lstat().st_uid == os.getuid() else Path(tempfile.mkdtemp())
+
+
+def collect_rarely() -> None:
+    """Call this once a server has started. Walking all its objects would pause many steps."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)

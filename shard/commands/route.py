@@ -1,7 +1,6 @@
 """`shard route`: the OpenAI-compatible router, in front of a running shard."""
 
 import asyncio
-import gc
 import os
 import signal
 import ssl
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from loguru import logger
 
+from shard.commands.environment import collect_rarely
 from shard.commands.options import JsonOutput, LoggerLevel
 from shard.commands.routing import exiting_on_sigterm
 from shard.config import MAX_SECONDS, Settings, parse_adapters, parse_size
@@ -165,8 +165,7 @@ def route(
             revision=routed.commit,
             config_digest=routed.config_digest,
         )
-        gc.freeze()  # Or each full collection walks all that was imported, while streams wait.
-        gc.set_threshold(50_000)  # A step's tokens are gone by then, unless they are kept.
+        collect_rarely()
         asyncio.run(_serve(router, replace(front, sampling_defaults=defaults)))
     except RouterError as error:
         raise ShardError(str(error)) from None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shard.commands import launchers
-from shard.commands.environment import expand_segments, settle_in, starting
+from shard.commands.environment import collect_rarely, expand_segments, settle_in, starting
 from shard.commands.front import Front, split_flags
 from shard.commands.lifecycle import Lifecycle
 from shard.commands.options import (
@@ -110,10 +110,8 @@ def _run(settings: Settings, exit_on_eof: bool, front_flags: list[str] | None) -
 def _load_and_serve(settings: Settings, lifecycle: Lifecycle) -> None:
     with starting(settings):
         server, ranks, runner = _load(settings, lifecycle)
-    # A full collection over torch's and transformers' objects would pause many steps.
     gc.collect()
-    gc.freeze()
-    gc.set_threshold(50_000)  # A step's tokens are gone before a collection would walk them.
+    collect_rarely()
     sys.setswitchinterval(_SWITCH_SECONDS)
     server.serve(lifecycle.engine)
     if settings.rank == 0:
