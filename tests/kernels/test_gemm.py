@@ -123,7 +123,8 @@ def test_bias_addend_and_gate(cuda, gate, dense):
 
 
 @pytest.mark.parametrize(
-    ("n", "k"), [(1, 8), (33, 2880), (128, 2048), (1042, 2888), (4099, 1032), (130, 32_776)]
+    ("n", "k"),
+    [(1, 8), (33, 2880), (128, 2048), (1042, 2888), (2880, 4096), (4099, 1032), (130, 32_776)],
 )
 def test_a_dense_matrix_and_a_few_tokens(cuda, n, k):
     weight = (torch.randn(n, k) / k**0.5).to(cuda.device, cuda.dtype)
