@@ -215,11 +215,16 @@ NIBBLE_API int nibble_fp8_unpack(const Launch*, const Matrix*, const float* chan
 NIBBLE_API int nibble_fp8_finish(const Launch*, const ScaledSums*, const Output*, int quantizes);
 NIBBLE_API int nibble_store_kv(const Launch*, const Attention*, int tokens);
 NIBBLE_API int nibble_attend_decode(const Launch*, const Attention*, int tokens, int stores,
-                                    int usual_splits, int max_splits, const Workspace*);
+                                    int usual_splits, int max_splits, const SharedPrefixes* or_null,
+                                    const Workspace*);
+// Between nibble_store_kv and a nibble_attend_decode whose `max_splits` is `own_splits`. Not for a
+// layer with a window.
+NIBBLE_API int nibble_attend_prefixes(const Launch*, const Attention*, const SharedPrefixes*,
+                                      int own_splits, const Workspace*);
 // Attention for runs, each of one request, whose queries nibble_store_kv left in `out`. Runs with
-// bounds cannot be split or have shared prefixes, and a layer with a window has none either.
+// bounds cannot be split.
 NIBBLE_API int nibble_attend_runs(const Launch*, const Attention*, const Runs*, int causal,
-                                  const SharedPrefixes* or_null, const Workspace*);
+                                  const Workspace*);
 // Reads the queries that nibble_store_kv left in `out`. Heads of 64, 128 or 256, a 16-bit pool, and
 // no soft cap.
 NIBBLE_API int nibble_sm90_attend_chunks(const Launch*, const Attention*, const int32_t* bounds,

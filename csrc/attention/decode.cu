@@ -2,7 +2,8 @@
 //
 // A block takes one token, one KV head and one split of the context, whose pages its warps share
 // out. Their results merge in shared memory, and those of the splits in the workspace. Unless
-// store_kv has run, this kernel also stores the token's own key and value.
+// store_kv has run, this kernel also stores the token's own key and value. It skips a shared
+// prefix, for which runs.cu has left records in the workspace.
 #include "attention/pages.cuh"
 
 namespace {
@@ -12,7 +13,10 @@ constexpr int kLongSplit = 256;  // pages beyond which a context is split even o
 struct Splitting {
   int stores;
   int usual;  // splits that occupy the card; the grid has room for more, for long contexts
+  SharedPrefixes prefixes;
   Workspace workspace;
+
+  DEVICE int shared_keys(int token) const { return prefixes.lengths ? prefixes.lengths[token] : 0; }
 };
 
 // With eight warps, the records of the largest heads would not fit in Turing's 64 KiB.
@@ -42,12 +46,13 @@ __global__ __launch_bounds__(256, kMaxSize > 128 ? 1 : 2) void attend_decode(
 
   // The batch's tables, and the keys of earlier steps, are older than the previous kernel.
   const int row = a.rows[token], position = a.positions[token];
+  const int shared = splitting.shared_keys(token);
   if (row < 0) {
     wait_for_previous_kernel();
     for (int i = threadIdx.x; split == 0 && i < heads * a.head_size; i += kThreads) out[i] = T(0.f);
     return;
   }
-  const int oldest = a.window ? max(0, position + 1 - a.window) : 0;
+  const int oldest = a.window ? max(0, position + 1 - a.window) : shared;
   const int pages = position / kBlockSize - oldest / kBlockSize + 1;
   const int wanted =
       max(min(splitting.usual, ceil_div(pages, kWarps)), ceil_div(pages, kLongSplit));
@@ -125,22 +130,24 @@ __global__ __launch_bounds__(256, kMaxSize > 128 ? 1 : 2) void attend_decode(
       if (at % kMaxSize < a.head_size) body(at / kMaxSize, at % kMaxSize);
     }
   };
-  const auto split_records = [&](int head) {  // [token][head][split]
+  const Runs& prefixes = splitting.prefixes.runs;
+  const int earlier = splits_of(prefixes, splitting.shared_keys(token));
+  const auto split_records = [&](int head) {  // [token][head][split], with the prefix's first
     return splitting.workspace.partials +
-           (token * a.heads + first_head + head) * gridDim.z * kRecord;
+           (token * a.heads + first_head + head) * (prefixes.max_splits + gridDim.z) * kRecord;
   };
   for_each_four([&](int head, int dimension) {
     Merged<kMaxSize> merged(warp_records + head * kRecord, kWarps, heads * kRecord, dimension);
-    if (splits == 1) {
+    if (earlier + splits == 1) {
       merged.write(out + head * a.head_size + dimension, sinks[head], a.transform.value_gain);
     } else {
-      merged.save(split_records(head) + split * kRecord, dimension);
+      merged.save(split_records(head) + (earlier + split) * kRecord, dimension);
     }
   });
   int32_t* counter = splitting.workspace.counters + token * gridDim.x + blockIdx.x;
-  if (splits == 1 || !arrived_last(counter, splits)) return;
+  if (earlier + splits == 1 || !arrived_last(counter, splits)) return;
   for_each_four([&](int head, int dimension) {
-    Merged<kMaxSize>(split_records(head), splits, kRecord, dimension)
+    Merged<kMaxSize>(split_records(head), earlier + splits, kRecord, dimension)
         .write(out + head * a.head_size + dimension, sinks[head], a.transform.value_gain);
   });
 }
@@ -148,7 +155,10 @@ __global__ __launch_bounds__(256, kMaxSize > 128 ? 1 : 2) void attend_decode(
 }  // namespace
 
 int nibble_attend_decode(const Launch* how, const Attention* a, int tokens, int stores,
-                         int usual_splits, int max_splits, const Workspace* workspace) {
+                         int usual_splits, int max_splits, const SharedPrefixes* prefixes,
+                         const Workspace* workspace) {
+  const Splitting splitting{stores, usual_splits, prefixes ? *prefixes : SharedPrefixes{},
+                            *workspace};
   return with_attention_types(*how, *a, [&](auto type, auto stored, auto size) {
     constexpr int kMaxSize = decltype(size)::value;
     const int per_kv_head = a->heads / a->kv_heads;
@@ -160,6 +170,6 @@ int nibble_attend_decode(const Launch* how, const Attention* a, int tokens, int 
     // Loads in flight are held in L1, and a full card needs more of them than the smallest L1
     // takes.
     if (usual_splits == 1) grid.carveout = 30;
-    return launch(*how, grid, kernel, *a, Splitting{stores, usual_splits, *workspace});
+    return launch(*how, grid, kernel, *a, splitting);
   });
 }

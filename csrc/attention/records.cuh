@@ -1,6 +1,7 @@
 // What attention to a part of a context leaves, and how such parts merge (flash-decoding).
 #pragma once
 
+#include "api.h"
 #include "common/numbers.cuh"
 
 constexpr float kNoScore = -1e30f;  // finite, so that subtracting it from itself is not NaN
@@ -8,6 +9,14 @@ constexpr float kNoScore = -1e30f;  // finite, so that subtracting it from itsel
 // A record is one head's kMaxSize weighted sums, its best score to base 2, and its total weight.
 template <int kMaxSize>
 constexpr int kRecordSize = kMaxSize + 4;
+
+// How many records a run over so many keys leaves for each head.
+DEVICE int splits_of(const Runs& runs, int keys) {
+  constexpr int kShortest = 64;
+  constexpr int kLong = 4096;  // beyond this, a context is split even on a busy card
+  const int usual = min(runs.usual_splits, ceil_div(keys, kShortest));
+  return min(max(usual, ceil_div(keys, kLong)), runs.max_splits);
+}
 
 // Four dimensions of a head, merged from `count` records.
 template <int kMaxSize>

@@ -5,8 +5,8 @@
 // with 16 rows each, work on the one in shared memory. Short runs are too few to occupy the card,
 // so their contexts are split, and a second kernel merges the records.
 //
-// Requests that share a prefix form a run too, in a pass of its own over only that prefix (cascade
-// attention). The usual pass then starts where the prefix ends, and adds its records to those.
+// Requests that share a prefix form a run too, in a pass over only that prefix (cascade attention).
+// decode.cu then starts where the prefix ends, and merges these records with its own.
 #include "attention/pool.cuh"
 #include "attention/softmax.cuh"
 
@@ -14,33 +14,22 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRows = kThreads / 32 * 16;
-constexpr int kShortSplit = 64;   // keys: no split is shorter
-constexpr int kLongSplit = 4096;  // and beyond this a context is split even on a busy card
 
 DEVICE int start_of(const Runs& runs, int run) {
   return runs.bounds ? runs.bounds[run] : run * runs.longest;
 }
 
-DEVICE int splits_of(const Runs& runs, int keys) {
-  const int usual = min(runs.usual_splits, ceil_div(keys, kShortSplit));
-  return min(max(usual, ceil_div(keys, kLongSplit)), runs.max_splits);
-}
+struct Pass {
+  Runs runs;
+  int causal;                     // or else each token sees the whole of its run
+  const int32_t* prefix_lengths;  // if the pass is over shared prefixes
+  float* records;                 // [token][head][split]
+  int most_splits;                // a head that has only one needs no record
 
-struct Passes {
-  Runs own;
-  int causal;  // or else each token sees the whole of its run
-  SharedPrefixes prefixes;
-  float* records;  // [token][head][split], with the splits of a shared prefix first
-
-  // A head that has only one needs no record.
-  __host__ DEVICE int most_splits() const { return prefixes.runs.max_splits + own.max_splits; }
-
-  DEVICE int shared_keys(int token) const { return prefixes.lengths ? prefixes.lengths[token] : 0; }
-  DEVICE int shared_splits(int token) const { return splits_of(prefixes.runs, shared_keys(token)); }
-
-  DEVICE int own_splits(const Attention& a, int run) const {
-    const int last = start_of(own, run + 1) - 1, context = a.positions[last] + 1;
-    return splits_of(own, a.window ? min(a.window, context) : context - shared_keys(last));
+  DEVICE int splits(const Attention& a, int run) const {
+    const int last = start_of(runs, run + 1) - 1;
+    const int keys = prefix_lengths ? prefix_lengths[last] : a.positions[last] + 1;
+    return splits_of(runs, a.window ? min(a.window, keys) : keys);
   }
 };
 
@@ -118,8 +107,7 @@ struct Rows {
 // The grid is (KV heads and splits, blocks of rows, runs). Those with the most context start first.
 template <class T, class Stored, int kMaxSize>
 __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ Attention a,
-                                                        const __grid_constant__ Passes passes,
-                                                        bool on_prefixes) {
+                                                        const __grid_constant__ Pass pass) {
   using Part = Tile<T, Stored, kMaxSize>;
   constexpr int kKeys = Part::kKeys;
   __shared__ __align__(16) typename Part::Shared shared_keys, shared_values;
@@ -128,25 +116,24 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
   // The batch's tables are older than the previous kernel.
   const int kv_head = blockIdx.x % a.kv_heads, split = blockIdx.x / a.kv_heads, run = blockIdx.z;
   const int per_token = a.heads / a.kv_heads, first_row = (gridDim.y - 1 - blockIdx.y) * kRows;
-  const Runs& runs = on_prefixes ? passes.prefixes.runs : passes.own;
+  const Runs& runs = pass.runs;
   const int first_token = start_of(runs, run), tokens = start_of(runs, run + 1) - first_token;
   const int end_row = min(tokens * per_token, first_row + kRows);
   if (first_row >= end_row || a.rows[first_token] < 0) {  // store_kv left zeros for padding
     wait_for_previous_kernel();
     return;
   }
-  const int shared = passes.shared_keys(first_token);
-  const int splits = on_prefixes ? passes.shared_splits(first_token) : passes.own_splits(a, run);
+  const int shared = pass.prefix_lengths ? pass.prefix_lengths[first_token] : 0;
+  const int splits = pass.splits(a, run);
   if (split >= splits) return;
 
   const int first_position = a.positions[first_token];
   const auto newest_seen_by = [&](int row) {
-    if (on_prefixes) return shared - 1;
-    return first_position + (passes.causal ? min(row / per_token, tokens - 1) : tokens - 1);
+    if (shared) return shared - 1;
+    return first_position + (pass.causal ? min(row / per_token, tokens - 1) : tokens - 1);
   };
   const auto oldest_seen_by = [&](int row) {
-    if (a.window) return first_position + row / per_token + 1 - a.window;
-    return on_prefixes ? 0 : shared;
+    return a.window ? first_position + row / per_token + 1 - a.window : 0;
   };
   const int first_key = max(0, oldest_seen_by(first_row));
   const int end_key = newest_seen_by(end_row - 1) + 1;
@@ -157,7 +144,7 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
 
   Part keys, values;
   const int32_t* blocks = blocks_of(a, a.rows[first_token]);
-  const uint64_t policy = gridDim.y == 1 && !on_prefixes ? evict_first() : evict_normally();
+  const uint64_t policy = gridDim.y == 1 && !shared ? evict_first() : evict_normally();
   int pages[kKeys / kBlockSize];  // looked up a tile ahead
   const auto look_up = [&](int tile) {
 #pragma unroll
@@ -181,7 +168,7 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
   };
   look_up(tile);
   // So are the keys before a decoding run. Those before a chunk may be another chunk's.
-  if (passes.own.bounds || (tile + 1) * kKeys > first_position) wait_for_previous_kernel();
+  if ((runs.bounds && !shared) || (tile + 1) * kKeys > first_position) wait_for_previous_kernel();
   fetch(tile);
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -236,11 +223,10 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
     const float best = softmax.best[second], total = sum_lanes<4>(softmax.total[second]);
     const float* sums = rows.sums + 2 * second;  // a pair of every four
     if (mine >= end_row) continue;
-    if (passes.most_splits() > 1) {
-      const int earlier = on_prefixes ? 0 : passes.shared_splits(first_token);
-      const int64_t index = indices[second] * passes.most_splits() + earlier + split;
+    if (pass.most_splits > 1) {
+      const int64_t index = indices[second] * pass.most_splits + split;
       auto record =
-          reinterpret_cast<float2*>(passes.records + index * kRecordSize<kMaxSize> + column);
+          reinterpret_cast<float2*>(pass.records + index * kRecordSize<kMaxSize> + column);
 #pragma unroll
       for (int i = 0; i < kMaxSize / 2; i += 4) record[i] = {sums[i], sums[i + 1]};
       if (column == 0) record[kMaxSize / 2] = {best, total};
@@ -259,18 +245,18 @@ __global__ __launch_bounds__(kThreads) void attend_runs(const __grid_constant__ 
 // The grid is (tokens, heads). A thread merges four dimensions of its share of the splits.
 template <class T, int kMaxSize>
 __global__ __launch_bounds__(kThreads) void merge_splits(const __grid_constant__ Attention a,
-                                                         const __grid_constant__ Passes passes) {
+                                                         const __grid_constant__ Pass pass) {
   constexpr int kRecord = kRecordSize<kMaxSize>, kShares = 4 * kThreads / kMaxSize;
   __shared__ __align__(16) float shares[kShares * kRecord];
   const int token = blockIdx.x, head = blockIdx.y, index = token * a.heads + head;
   const int share = 4 * threadIdx.x / kMaxSize, dimension = 4 * threadIdx.x % kMaxSize;
   const bool padding = a.rows[token] < 0;
-  const int splits = passes.shared_splits(token) + passes.own_splits(a, token / passes.own.longest);
+  const int splits = pass.splits(a, token / pass.runs.longest);
   const float sink = sink_of(a, head);
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (padding) return;
-  const float* first = passes.records + (index * passes.most_splits() + share) * kRecord;
+  const float* first = pass.records + (index * pass.most_splits + share) * kRecord;
   Merged<kMaxSize>(first, ceil_div(splits - share, kShares), kShares * kRecord, dimension)
       .save(shares + share * kRecord, dimension);
   __syncthreads();
@@ -280,27 +266,33 @@ __global__ __launch_bounds__(kThreads) void merge_splits(const __grid_constant__
              a.transform.value_gain);
 }
 
-}  // namespace
-
-int nibble_attend_runs(const Launch* how, const Attention* a, const Runs* own, int causal,
-                       const SharedPrefixes* prefixes, const Workspace* workspace) {
-  const Passes passes{*own, causal, prefixes ? *prefixes : SharedPrefixes{}, workspace->partials};
-  if (own->bounds && passes.most_splits() > 1) return cudaErrorInvalidValue;
-  if (prefixes && a->window) return cudaErrorInvalidValue;
-  return with_attention_types(*how, *a, [&](auto type, auto stored, auto size) {
+cudaError_t run_pass(const Launch& how, const Attention& a, const Pass& pass) {
+  return with_attention_types(how, a, [&](auto type, auto stored, auto size) {
     using T = decltype(type);
     constexpr int kMaxSize = decltype(size)::value;
-    const auto pass = [&](const Runs& runs, bool on_prefixes) {
-      const int row_blocks = ceil_div(runs.longest * (a->heads / a->kv_heads), kRows);
-      Grid grid{dim3(a->kv_heads * runs.max_splits, row_blocks, runs.count), kThreads};
-      if (prefixes || runs.usual_splits == 1) grid.carveout = 40;  // as in decode.cu
-      const auto kernel = attend_runs<T, decltype(stored), kMaxSize>;
-      return launch(*how, grid, kernel, *a, passes, on_prefixes);
-    };
-    cudaError_t error = prefixes ? pass(prefixes->runs, true) : cudaSuccess;
-    if (!error) error = pass(*own, false);
-    if (error || passes.most_splits() == 1) return error;
-    const dim3 merging(own->count * own->longest, a->heads);
-    return launch(*how, {merging, kThreads}, merge_splits<T, kMaxSize>, *a, passes);
+    const Runs& runs = pass.runs;
+    const int row_blocks = ceil_div(runs.longest * (a.heads / a.kv_heads), kRows);
+    Grid grid{dim3(a.kv_heads * runs.max_splits, row_blocks, runs.count), kThreads};
+    if (pass.prefix_lengths || runs.usual_splits == 1) grid.carveout = 40;  // as in decode.cu
+    const auto error = launch(how, grid, attend_runs<T, decltype(stored), kMaxSize>, a, pass);
+    if (error || pass.prefix_lengths || pass.most_splits == 1) return error;
+    const dim3 merging(runs.count * runs.longest, a.heads);
+    return launch(how, {merging, kThreads}, merge_splits<T, kMaxSize>, a, pass);
   });
+}
+
+}  // namespace
+
+int nibble_attend_runs(const Launch* how, const Attention* a, const Runs* runs, int causal,
+                       const Workspace* workspace) {
+  if (runs->bounds && runs->max_splits > 1) return cudaErrorInvalidValue;
+  return run_pass(*how, *a, {*runs, causal, nullptr, workspace->partials, runs->max_splits});
+}
+
+int nibble_attend_prefixes(const Launch* how, const Attention* a, const SharedPrefixes* prefixes,
+                           int own_splits, const Workspace* workspace) {
+  if (a->window) return cudaErrorInvalidValue;
+  const int most_splits = prefixes->runs.max_splits + own_splits;
+  return run_pass(*how, *a,
+                  {prefixes->runs, false, prefixes->lengths, workspace->partials, most_splits});
 }

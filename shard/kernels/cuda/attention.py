@@ -35,25 +35,28 @@ def attend(context: CudaContext, qkv: Tensor, spec: AttentionSpec, batch: Batch)
     pool = batch.cache.layers[spec.layer]
     call = _describe(qkv, out, spec, batch)
     prefixes = _shared_prefixes(context, spec, batch)
-    as_runs = bool(batch.drafts or prefixes)
     # When no token attends to another of this batch, the decode kernel can store its own.
-    stores = batch.decode_tokens == tokens and not as_runs
+    stores = batch.decode_tokens == tokens and not (batch.drafts or prefixes)
     if not stores:
         context.launch("store_kv", call, tokens)
-    if as_runs:
-        taken = prefixes.runs.max_splits if prefixes else 0
-        runs = _decoding_runs(context, spec, batch, taken)
-        context.launch("attend_runs", call, runs, batch.causal, prefixes, context.workspace)
+    if batch.drafts:
+        runs = _drafted_runs(context, spec, batch)
+        context.launch("attend_runs", call, runs, batch.causal, context.workspace)
     elif decoding := batch.decode_tokens:
         blocks = decoding * spec.kv_heads * ceil_div(spec.heads // spec.kv_heads, _GROUP_HEADS)
-        splits = _splits(context, blocks, _room(spec, decoding))
-        context.launch("attend_decode", call, decoding, stores, *splits, context.workspace)
+        room = _room(spec, decoding) - (prefixes.runs.max_splits if prefixes else 0)
+        usual, most = _splits(context, blocks, room)
+        if prefixes:
+            context.launch("attend_prefixes", call, prefixes, most, context.workspace)
+        context.launch(
+            "attend_decode", call, decoding, stores, usual, most, prefixes, context.workspace
+        )
     if (bounds := batch.chunk_bounds) is not None:
         chunks = bounds.data_ptr(), len(bounds) - 1, batch.longest_chunk
         if context.has_wgmma and _suits_wgmma(spec, pool):
             context.launch("sm90_attend_chunks", call, *chunks, pool.shape[1])
         elif context.is_turing:
-            context.launch("attend_runs", call, Runs(*chunks, 1, 1), True, None, context.workspace)
+            context.launch("attend_runs", call, Runs(*chunks, 1, 1), True, context.workspace)
         else:
             attend_chunks(out, spec, batch, bounds)
     return out
@@ -68,17 +71,17 @@ def _shared_prefixes(
 ) -> SharedPrefixes | None:
     """They get up to half of the workspace. If that is too little, each request reads its own."""
     sharing, tokens = batch.sharing, batch.decode_tokens
-    if sharing is None or spec.window or (room := _room(spec, tokens) // 2) == 0:
+    if sharing is None or batch.drafts or spec.window or (room := _room(spec, tokens) // 2) == 0:
         return None
     blocks = ceil_div(tokens, MOST_SHARERS) * _blocks_of_run(spec, MOST_SHARERS)
     shape = sharing.bounds.data_ptr(), len(sharing.bounds) - 1, MOST_SHARERS
     return SharedPrefixes(Runs(*shape, *_splits(context, blocks, room)), sharing.lengths.data_ptr())
 
 
-def _decoding_runs(context: CudaContext, spec: AttentionSpec, batch: Batch, taken: int) -> Runs:
-    """A run for each request, when `taken` of each head's records are for something else."""
+def _drafted_runs(context: CudaContext, spec: AttentionSpec, batch: Batch) -> Runs:
+    """A run for each request."""
     length = 1 + batch.drafts
-    count, room = batch.decode_tokens // length, _room(spec, batch.decode_tokens) - taken
+    count, room = batch.decode_tokens // length, _room(spec, batch.decode_tokens)
     return Runs(None, count, length, *_splits(context, count * _blocks_of_run(spec, length), room))
 
 
