@@ -40,7 +40,9 @@ DEVICE FromInteger<T> integers_of(int channel) {
 
 // A group's word is the top 24 bits of a float32 scale, then the zero point.
 template <int kPlanes, bool kSmallGroups>
-struct Integers : TileShape<kPlanes, kSmallGroups> {};
+struct Integers : TileShape<kPlanes, kSmallGroups> {
+  DEVICE static float scale_of(uint32_t word) { return __uint_as_float(word & ~0xffu); }
+};
 
 template <class T, int kPlanes, bool kSmallGroups>
 struct Decoder<T, Integers<kPlanes, kSmallGroups>> {
@@ -49,16 +51,13 @@ struct Decoder<T, Integers<kPlanes, kSmallGroups>> {
   Scales<T> scales;
   Pair<T> zeros[2];
 
-  DEVICE static float scale_of(uint32_t word) {
-    return __uint_as_float(word & ~0xffu) * FromInteger<T>::kDivisor;
-  }
-
   DEVICE void start(const Strip<Encoding>& strip, int fragment) {
     if (!Encoding::may_start_group(fragment)) return;
     const uint2 words = strip.group(fragment, Encoding::groups(matrix));
     zeros[0] = integers_of<T, kPlanes>(0).zero_term(words.x & 0xff);
     zeros[1] = integers_of<T, kPlanes>(1).zero_term(words.y & 0xff);
-    scales.set(scale_of(words.x), scale_of(words.y));
+    constexpr float kDivisor = FromInteger<T>::kDivisor;
+    scales.set(Encoding::scale_of(words.x) * kDivisor, Encoding::scale_of(words.y) * kDivisor);
   }
 
   template <bool kScaled>
@@ -89,8 +88,7 @@ struct Decoder<T, ByteIntegers> {
     const uint2 words = strip.group(0, 1);
     zeros[0] = bytes().zero_term(words.x & 0xff);
     zeros[1] = bytes().zero_term((words.x + 16 * words.y) & 0xff);
-    using Plain = Decoder<T, Integers<1, false>>;
-    scales = {Plain::scale_of(words.x), Plain::scale_of(words.y)};
+    scales = {ByteIntegers::scale_of(words.x), ByteIntegers::scale_of(words.y)};
   }
 
   template <bool kScaled>
@@ -117,9 +115,8 @@ DEVICE void add_scaled(float (&sums)[kCount], const float (&unscaled)[kCount],
 template <int kCount, class T>
 DEVICE void add_scaled(float (&sums)[kCount], const float (&unscaled)[kCount],
                        const Decoder<T, ByteIntegers>& decoder) {
-  constexpr float kFactor = FromSubnormal<T>::kDivisor / FromInteger<T>::kDivisor;
-  const float even = decoder.scales.x * kFactor;
-  const float odd = decoder.scales.y * (kFactor / 16);
+  const float even = decoder.scales.x * FromSubnormal<T>::kDivisor;
+  const float odd = decoder.scales.y * (FromSubnormal<T>::kDivisor / 16);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     sums[i] += i % 4 < 2 ? unscaled[i] * even : (unscaled[i] - unscaled[i - 2]) * odd;
