@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from bisect import insort
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nibble_proto import nibble_pb2 as pb
@@ -178,7 +178,7 @@ def _to_request(id_: int, prompt: Prompt, options: Options, max_new_tokens: int)
 
 def _to_tokens(generation: pb.Generation) -> Iterator[Token]:
     """The tokens of one step, and then its error if it has one."""
-    end, tokens = generation.WhichOneof("end"), generation.tokens
+    end, tokens = generation.WhichOneof("end"), generation.tokens[:]
     last = len(tokens) - 1 if end == "finish" else None
     has_prompt = generation.HasField("prompt")
     for index, token in enumerate(tokens):
@@ -188,7 +188,7 @@ def _to_tokens(generation: pb.Generation) -> Iterator[Token]:
             token.logprob,
             token.special,
             _FINISH_REASONS[generation.finish.reason] if index == last else None,
-            _candidates(top) if (top := token.top) else (),
+            _candidates(token.top),
             _candidates(generation.prompt.tokens) if has_prompt and index == 0 else (),
         )
     if end == "error":
@@ -202,5 +202,6 @@ def _to_prompt_info(prompt: pb.PromptInfo, options: Options, waited: float) -> P
     return PromptInfo(prompt.length, prompt.cached_tokens, top, waited + prompt.queue_seconds)
 
 
-def _candidates(tokens: Iterable[pb.Token]) -> tuple[Candidate, ...]:
-    return tuple([Candidate(token.id, token.text, token.logprob) for token in tokens])
+def _candidates(tokens: Sequence[pb.Token]) -> tuple[Candidate, ...]:
+    """A repeated field is quicker to slice than to iterate over."""
+    return tuple([Candidate(token.id, token.text, token.logprob) for token in tokens[:]])

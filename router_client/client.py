@@ -35,6 +35,9 @@ _CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
+    # Unread responses would pile up by the megabyte. Held back, a shard sends a reader that is
+    # behind several steps at once, which costs both less.
+    ("grpc.http2.bdp_probe", 0),
 )
 
 

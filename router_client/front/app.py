@@ -18,7 +18,8 @@ from router_client.front import _records, failures
 from router_client.front._catalog import Catalog, LoadBody, UnloadBody
 from router_client.front._chat import ChatBody
 from router_client.front._completions import CompletionBody
-from router_client.front._generation import LAST_WORDS_SECONDS, Generations
+from router_client.front._events import LAST_WORDS_SECONDS
+from router_client.front._generation import Generations
 from router_client.front._intake import Intake
 from router_client.front._metrics import RequestMetrics
 from router_client.front._responses import STATELESS, ResponsesBody
