@@ -48,17 +48,31 @@ class Matcher:
         self._original = original  # lives for as long as a copy does
         self.timed = 0  # masks still to be computed apart from the others, to see what they cost
         self.overdraft = 0.0
+        self.deferred: int | None = None
 
     def copy(self) -> "Matcher":
-        return Matcher(self.parser.deep_copy(), self)
+        twin = Matcher(self.parser.deep_copy(), self)
+        twin.deferred = self.deferred
+        return twin
 
     def advance(self, token: int) -> None:
         """Move past a token that the last mask allowed."""
-        # A finished grammar allows only EOS, over and over for a request that ignores EOS.
-        if not self.parser.is_stopped():
-            self.parser.consume_token(token)
+        self.defer(token)
+        self._catch_up()
         if error := self.error():
             raise error
+
+    def defer(self, token: int) -> None:
+        """Leave `advance` to the next `masks`, which advances all its matchers in parallel."""
+        self._catch_up()
+        # A finished grammar allows only EOS, over and over for a request that ignores EOS.
+        if not self.parser.is_stopped():
+            self.deferred = token
+
+    def _catch_up(self) -> None:
+        if self.deferred is not None:
+            self.parser.consume_token(self.deferred)
+            self.deferred = None
 
     def charge(self, seconds: float) -> None:
         """Count the time of one mask."""
@@ -113,6 +127,7 @@ class GrammarCompiler:
 
         EOS is one of them only when the text so far matches.
         """
+        self._catch_up(matchers)
         words = np.empty((len(matchers), -(-self._width // 32)), dtype=np.int32)
         timed = [(index, matcher) for index, matcher in enumerate(matchers) if matcher.timed]
         rest = [(index, matcher) for index, matcher in enumerate(matchers) if not matcher.timed]
@@ -138,6 +153,12 @@ class GrammarCompiler:
             lane.shutdown(cancel_futures=True)
         while not self._trials.empty():
             self._trials.get().close()
+
+    def _catch_up(self, matchers: Sequence[Matcher]) -> None:
+        if moves := [(m.parser, m.deferred) for m in matchers if m.deferred is not None]:
+            self._filler.consume_token_par(moves)
+        for matcher in matchers:
+            matcher.deferred = None
 
     def _enqueue(self, grammar: Grammar, seconds: float, result: Future[Matcher]) -> None:
         def relay(job: Future[Matcher | None]) -> None:

@@ -9,7 +9,6 @@ from shard.adapters import Binding
 from shard.decoding import Detokenizer, FinishReason, Matcher, Vocabulary
 from shard.engine.block_manager import BlockTable
 from shard.engine.types import Fault, FaultKind, Finish, Generation, Request, Token
-from shard.errors import RequestError
 from shard.runner import NO_ADAPTER, Outcome, Ranking
 
 Output = tuple["Sequence", Generation]
@@ -119,10 +118,7 @@ class Sequence:
             if reason is not None:
                 return self._end(generation, reason)
             if self.grammar is not None:
-                try:
-                    self.grammar.result().advance(token)
-                except RequestError as error:
-                    return self._end(generation, Fault(FaultKind.GRAMMAR, str(error)))
+                self.grammar.result().defer(token)
         return generation
 
     def fail(self, fault: Fault) -> Generation:

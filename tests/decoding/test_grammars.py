@@ -256,6 +256,20 @@ def test_a_batch_gets_each_matchers_own_mask_or_error(bytewise, byte_level):
     assert [[allows(mask, token) for token in ids] for mask in (x, z)] == [[1, 0], [0, 1]]
 
 
+def test_deferred_tokens_are_taken_in_order_and_a_forbidden_one_ends_its_own(bytewise, byte_level):
+    matchers = [bytewise.compiler.submit(regex("abc")).result() for _ in range(5)]
+    for matcher, text in zip(matchers, ["", "a", "ab", "b", "abc"], strict=True):
+        for token in byte_level.convert_tokens_to_ids(list(text)):
+            matcher.defer(token)
+    ids = [*byte_level.convert_tokens_to_ids(list("abc")), byte_level.eos_token_id]
+    for _ in range(2):
+        *going, error, finished = bytewise.compiler.masks(matchers)
+        assert "cannot go on" in str(error)
+        allowed = [[token for token in ids if allows(mask, token)] for mask in (*going, finished)]
+        assert allowed == [[token] for token in ids]
+        matchers[-1].defer(byte_level.eos_token_id)
+
+
 def test_a_grammar_whose_masks_stay_slow_ends_alone(bytewise, byte_level, monkeypatch):
     monkeypatch.setattr(grammars, "MASK_SECONDS", 0.002)
     monkeypatch.setattr(grammars, "MASK_OVERDRAFT", 0.05)
