@@ -7,14 +7,16 @@ hundred. So the taps of plain steps wait in their buffer, behind those of the la
     age      |   1    |   4    |   3    |   2    |
 """
 
+from typing import Any
+
 import numpy as np
 
 from shard.decoding.drafter import Drafter
 from shard.kernels.batch import PADDING_ROW
+from shard.memory import GRAPHED_PROMPT_TOKENS
 from shard.models.heads import Taps
+from shard.runner.graphs import Graph, prepare_graphs
 from shard.runner.transfer import Tables, Upload
-
-_MOST_TOKENS = 256  # more would save nothing, and hold up the step that comes next
 
 
 class Backlog:
@@ -22,9 +24,24 @@ class Backlog:
 
     def __init__(self, taps: Taps, drafter: Drafter, tables: Tables, step_tokens: int) -> None:
         self._taps, self._drafter, self._tables = taps, drafter, tables
-        self._capacity = min(step_tokens, _MOST_TOKENS)
+        self._device = tables.tokens.device
+        self._capacity = min(step_tokens, GRAPHED_PROMPT_TOKENS)
         self._rows: list[int] = []
         self._steps = 0
+        # Launching a pass takes the host longer than a step, so each is padded to fit a graph.
+        sizes = [*(1 << power for power in range(self._capacity.bit_length())), self._capacity]
+        self._inputs = {size: Upload(list(_padding(size)), self._device) for size in sizes}
+        self._graphs: dict[int, Graph[None]] = {}
+
+    def prepare(self, *, capture: bool, pool: Any) -> int:
+        """Capture, or just run, each size of pass on padding. Returns how many there are."""
+        self._graphs = prepare_graphs(
+            lambda size: self._follow(self._inputs[size]),
+            reversed(self._inputs),
+            capture=capture,
+            pool=pool,
+        )
+        return len(self._inputs)
 
     def make_way(self, rows: list[int]) -> None:
         """Call this before any step: with its padded `rows` if it is plain, or else with none."""
@@ -35,12 +52,24 @@ class Backlog:
         waiting, steps = self._rows, self._steps
         self._rows, self._steps = rows, 1
         if waiting:
-            self._follow(
-                np.tile(waiting, steps), np.repeat([1, *range(steps, 1, -1)], len(waiting))
-            )
+            self._queue(np.tile(waiting, steps), np.repeat([1, *range(steps, 1, -1)], len(waiting)))
 
-    def _follow(self, rows: np.ndarray, ages: np.ndarray) -> None:
+    def _queue(self, rows: np.ndarray, ages: np.ndarray) -> None:
+        size = next((size for size in self._inputs if size >= len(rows)), len(rows))
+        parts = _padding(size)
+        parts[:, : len(rows)] = rows, ages * (rows != PADDING_ROW)
+        if graph := self._graphs.get(size):
+            self._inputs[size].overwrite(list(parts))
+            graph.replay()
+        else:
+            self._follow(Upload(list(parts), self._device))
+
+    def _follow(self, inputs: Upload) -> None:
         """Each plain step has moved its rows' cursors by one."""
-        history, cursors = self._tables.tokens, self._tables.cursors
-        sent, back = Upload([rows, ages * (rows != PADDING_ROW)], history.device).parts
-        self._drafter.follow(history, sent, cursors[sent] - back, cursors)
+        (rows, ages), cursors = inputs.parts, self._tables.cursors
+        self._drafter.follow(self._tables.tokens, rows, cursors[rows] - ages, cursors)
+
+
+def _padding(size: int) -> np.ndarray:
+    """The rows and the ages of a pass that has nothing to follow."""
+    return np.tile([[PADDING_ROW], [0]], size)

@@ -38,14 +38,15 @@ class Finisher:
         self._sampler, self._watermark = sampler, watermark
         self._graphs: dict[_Ending, Graph[tuple[Tensor, TopTokens | None]]] = {}
 
-    def capture(self, sizes: list[int], largest: Graph[Samples]) -> None:
-        """For steps that only decode, in the pool of their graphs and with their staged rows."""
+    def capture(self, sizes: list[int], largest: Graph[Samples]) -> int:
+        """For steps that only decode, in their graphs' pool and on their rows. Returns how many."""
         hidden, self._rows, *_ = largest.output
         self._hidden = torch.zeros_like(hidden)
         self._masks = self._pack_masks([], len(hidden)).to(hidden.device)
         endings = product(reversed(sizes), (True, False))
         keys = [_Ending(size, masks, not masks) for size, masks in endings]
         self._graphs = prepare_graphs(self._end, keys, capture=True, pool=largest.pool)
+        return len(keys)
 
     def finish(
         self, step: Step, samples: Samples, scores: Scores | None, guides: list[Guide]

@@ -5,7 +5,7 @@ frame, whose sizes are fixed, and replayed as a CUDA graph.
 """
 
 from itertools import accumulate, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,6 +63,11 @@ class Prefiller:
         self._device = cache.storage.device
         self._inputs: dict[_Frame, Upload] = {}  # the smallest frame comes first
         self._graphs: dict[_Frame, Graph[Samples]] = {}
+
+    @property
+    def pool(self) -> Any:
+        """That of its graphs, if it has any."""
+        return next((graph.pool for graph in self._graphs.values()), None)
 
     def prepare(self, adapters: bool, *, capture: bool) -> int:
         """Capture, or just run, each frame on padding. Returns how many there are."""

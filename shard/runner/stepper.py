@@ -107,9 +107,13 @@ class Stepper:
         ]
         shapes.sort(key=lambda shape: (shape.size * (1 + shape.drafts), shape), reverse=True)
         self._graphs = prepare_graphs(self._decode, shapes, capture=capture)
+        count = len(shapes)
         if largest := self._graphs.get(_Shape(self._sizes[-1], 0, False, False, whole=False)):
-            self._finisher.capture(self._sizes, cast(Graph[Samples], largest))
-        return len(shapes) + self._prefiller.prepare(adapters, capture=capture)
+            count += self._finisher.capture(self._sizes, cast(Graph[Samples], largest))
+        count += self._prefiller.prepare(adapters, capture=capture)
+        if self._backlog:
+            count += self._backlog.prepare(capture=capture, pool=self._prefiller.pool)
+        return count
 
     def run(self, command: Step | ApplyMasks) -> StepFuture | None:
         """Queue a step. A guided one stops before the logits, and ApplyMasks finishes it."""

@@ -183,7 +183,8 @@ def test_a_resting_head_follows_many_steps_in_a_pass_and_misses_none(target, tmp
         follow = drafter.follow
         drafter.follow = lambda *arguments: (passes.append(len(arguments[1])), follow(*arguments))
         router.stream(*(router.request(TEXT[n : 2 * n], 19) for n in (3, 4, 5)))
-    assert passes[:6] == [12, 24, 24, 12, 16, 16]  # prompts, 15 steps padded to 4 rows, drafts
+    # The prompts, 15 steps of 4 rows in passes that are padded in turn, and two steps with drafts.
+    assert passes[:6] == [12, 24, 24, 16, 16, 16]
     assert len(heard) == 6
     assert_guessed_as_alone(heard, target, head)
 
@@ -259,6 +260,30 @@ def test_a_step_with_drafts_can_be_a_graph(target, tmp_path, kind):
     with serving(**settings, max_batch_size=1, step_tokens=32) as router:
         router.capture_graphs()
         assert guesses_and_answers(router) == eager
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_a_resting_head_follows_in_graphs_as_it_does_without(target, tmp_path, kind, on_gpu):
+    settings = {"model": target, "draft": draft_of(kind, target, tmp_path), "speculate": 3}
+    settings |= {"max_batch_size": 1, "step_tokens": 32}
+
+    def cache_of_head(graphs):
+        device = ON_GPU | {"cuda_graphs": graphs} if on_gpu else {}
+        with serving(**settings, **device) as router, torch.inference_mode():
+            if graphs and not on_gpu:
+                router.capture_graphs()
+            stepper = router.runner._stepper
+            assert bool(stepper._backlog._graphs) == graphs
+            cache = stepper._drafter._cache.storage.zero_()
+            choose_in_turn(router, [0] * 5 + [3] + [0] * 35 + [3])
+            router.stream(router.request(TEXT[:9], 52))
+            router.settle()
+            return cache.cpu()
+
+    eager = cache_of_head(graphs=False)
+    assert eager.any()
+    torch.testing.assert_close(cache_of_head(graphs=True), eager)
 
 
 @pytest.mark.gpu
