@@ -158,24 +158,33 @@ def cost(settings: Settings, loads: Loads, only: str) -> None:
 
     Random weights make every draft all but useless, and a step's time does not depend on that.
     """
-    alone = loads.short, loads.long
-    plain = _time_all(without_drafts(settings), (*alone, *loads.batches))
-    print(f"{TARGETS}\nA plain step takes {plain[loads.short].step * 1e3:.3f} ms")
-    with tempfile.TemporaryDirectory() as folder:
+    print(TARGETS)
+    with serving(without_drafts(settings)) as plain, tempfile.TemporaryDirectory() as folder:
         for name, drafting in _kinds(settings, Path(folder)):
-            if only.lower() not in name.lower():
-                continue
-            for load, timing in _time_all(drafting, alone).items():
-                assert np.allclose(timing.logprobs, plain[load].logprobs, atol=0.1)
-                ratio = timing.step / plain[load].step
-                print(
-                    f"{name}, {settings.speculate} drafts after {load.prompt} tokens: "
-                    f"{ratio:.2f} plain steps. {_break_even(ratio, settings.speculate)}"
-                )
-            adaptive = replace(drafting, adaptive_drafts=True)
-            for load, timing in _time_all(adaptive, loads.batches).items():
-                extra = timing.whole / plain[load].whole - 1
-                print(f"{name}, adaptive, batch {load.requests}: {extra:+.1%} of the time")
+            if only.lower() in name.lower():
+                _fixed_cost(name, plain, drafting, (loads.short, loads.long))
+                _adaptive_cost(name, plain, drafting, loads.batches)
+
+
+def _fixed_cost(name: str, plain: Engine, settings: Settings, loads: tuple[Load, ...]) -> None:
+    with serving(settings) as drafting:
+        for load in loads:
+            without, timing = _timed((plain, drafting), load)
+            assert np.allclose(timing.logprobs, without.logprobs, atol=0.1)
+            ratio = timing.step / without.step
+            print(
+                f"{name}, {settings.speculate} drafts after {load.prompt} tokens: "
+                f"{ratio:.2f} plain steps of {without.step * 1e3:.3f} ms. "
+                f"{_break_even(ratio, settings.speculate)}"
+            )
+
+
+def _adaptive_cost(name: str, plain: Engine, settings: Settings, loads: tuple[Load, ...]) -> None:
+    with serving(replace(settings, adaptive_drafts=True)) as drafting:
+        for load in loads:
+            without, timing = _timed((plain, drafting), load)
+            extra = timing.whole / without.whole - 1
+            print(f"{name}, adaptive, batch {load.requests}: {extra:+.1%} of the time")
 
 
 def _kinds(settings: Settings, folder: Path) -> Iterator[tuple[str, Settings]]:
@@ -198,24 +207,28 @@ class _Timing:
     logprobs: list[float]  # of the first two tokens
 
 
-def _time_all(settings: Settings, loads: tuple[Load, ...]) -> dict[Load, _Timing]:
-    with serving(settings) as engine:
-        return {load: _timed(engine, load) for load in loads}
-
-
-def _timed(engine: Engine, load: Load) -> _Timing:
-    """The median of 3 runs."""
-    tokenizer, rng = engine.checkpoint.tokenizer.backend_tokenizer, random.Random(0)
+def _timed(engines: tuple[Engine, ...], load: Load) -> list[_Timing]:
+    """For each engine, the median of 3 runs. They take turns, since a card slows as it warms."""
+    tokenizer, rng = engines[0].checkpoint.tokenizer.backend_tokenizer, random.Random(0)
     stop = StopOptions(1 + load.answer, ignore_eos=True)
     prompts = [random_prompt(tokenizer, load.prompt, rng) for _ in range(load.requests)]
-    steps, wholes = [], []
-    for _ in range(3):
-        started = time.perf_counter()
-        answers = answer(engine, [Request(n, prompt, stop) for n, prompt in enumerate(prompts)])
-        wholes.append(time.perf_counter() - started)
-        steps.append(answers.seconds / max(answers.steps))
+    requests = [Request(n, prompt, stop) for n, prompt in enumerate(prompts)]
+    rounds = [[_time_once(engine, requests) for engine in engines] for _ in range(3)]
+    return [
+        _Timing(
+            statistics.median(run.step for run in runs),
+            statistics.median(run.whole for run in runs),
+            runs[-1].logprobs,
+        )
+        for runs in zip(*rounds, strict=True)
+    ]
+
+
+def _time_once(engine: Engine, requests: list[Request]) -> _Timing:
+    started = time.perf_counter()
+    answers = answer(engine, requests)
     firsts = [token.logprob for token in answers.tokens[0][:2]]
-    return _Timing(statistics.median(steps), statistics.median(wholes), firsts)
+    return _Timing(answers.seconds / max(answers.steps), time.perf_counter() - started, firsts)
 
 
 def _break_even(tokens: float, drafts: int) -> str:
