@@ -24,10 +24,7 @@ def choose_fp8_from(flag: str, checkpoint: Checkpoint, device: torch.device) -> 
     if device.type == "cpu":
         logger.warning("On a CPU, --activations fp8 rounds as a GPU would, but is no faster.")
     logger.info(
-        "In {}, quantized matrices get FP8 activations. The head never does.",
-        "every step"
-        if tokens == 1
-        else f"steps of {tokens} tokens or more (FP8 ones on Hopper: {fp8.PACKED_TOKENS.start})",
+        "In {}, quantized matrices get FP8 activations. The head never does.", _steps_from(tokens)
     )
     return tokens
 
@@ -39,8 +36,14 @@ def warn_of_small_steps(fp8_from: int | None, prompt_tokens: int) -> None:
             "A step takes {} tokens of prompts, and FP8 activations need {}. Raise "
             "--max-prefill-tokens, or give the shard more memory.",
             prompt_tokens,
-            fp8_from,
+            _steps_from(fp8_from),
         )
+
+
+def _steps_from(tokens: int) -> str:
+    if tokens == 1:
+        return "every step"
+    return f"steps of {tokens} tokens or more (FP8 weights on Hopper: {fp8.PACKED_TOKENS.start})"
 
 
 def _packed_layers(checkpoint: Checkpoint) -> list[str]:

@@ -31,7 +31,7 @@ def log_kernels(model: Model) -> None:
         logger.info("This model gets no CUDA graphs, since {}.", obstacle)
 
 
-def _kind(weight: Weight, backend: Backend, if_dense: str = "cuBLAS") -> str:
+def _kind(weight: Weight, backend: Backend, if_dense: str = "cuBLAS or the skinny GEMM") -> str:
     kernel = (
         gemm_name(weight) if isinstance(backend, TorchBackend) else _gpu_kernel(weight, if_dense)
     )

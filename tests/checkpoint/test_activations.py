@@ -127,7 +127,7 @@ def test_a_cpu_rounds_to_fp8_only_when_told_to(monkeypatch):
     assert "no faster" in warnings and "FP8 activations need" not in warnings
     monkeypatch.setitem(fp8.FEWEST_TOKENS, "cpu", 100_000)
     unrounded, warnings = served("fp8")
-    assert unrounded == plain and "FP8 activations need 100000" in warnings
+    assert unrounded == plain and "FP8 activations need steps of 100000" in warnings
 
 
 @pytest.mark.slow
