@@ -30,6 +30,7 @@ _NATIVE_GROUPS = (256, 128, 64, 32)
 _SLAB_WEIGHTS = {"cpu": 1 << 20, "cuda": 1 << 26}
 # Up to this many tokens, widening a dense bfloat16 matrix costs a CPU more than the GEMM does.
 _FEW_TOKENS = 16
+_EXACT_TOKENS = 64  # widened to float64 at once
 _E2M1_ONE = 0b0010
 
 
@@ -92,9 +93,17 @@ def gemm_in_fp8(x: Tensor, weight: PackedWeight) -> Tensor:
     for rows in _slabs(weight, x.device):
         slab = _rows(weight, rows)
         scales = fp8.channel_scales(slab)
-        sums = F.linear(x, _to_e4m3(slab.dequantize().bfloat16(), scales))
-        y[:, rows].copy_(sums.bfloat16()).mul_(token_scales.unsqueeze(1)).mul_(scales)
+        y[:, rows] = _exact_product(x, _to_e4m3(slab.dequantize().bfloat16(), scales))
+        y[:, rows].mul_(token_scales.unsqueeze(1)).mul_(scales)
     return y
+
+
+def _exact_product(x: Tensor, weight: Tensor) -> Tensor:
+    """In bfloat16. A CPU may order a token's sum by its place in x, which float32 would show."""
+    weight = weight.double()
+    return torch.cat(
+        [F.linear(part.double(), weight).bfloat16() for part in x.split(_EXACT_TOKENS)]
+    )
 
 
 def expert_gemm_in_fp8(x: Tensor, weight: Weight) -> Tensor:
