@@ -56,7 +56,7 @@ class CudaBackend:
         gate: Gate | None = None,
         feeds: Weight | None = None,
     ) -> Tensor:
-        if self._fp8 and self._fp8.suits(weight, len(x)):
+        if self._fp8 and self._fp8.suits(weight, x.shape[0]):
             return self._fp8.multiply(x, weight, _EPILOGUES[gate], bias, addend, feeds)
         return multiply(self.context, x, weight, _EPILOGUES[gate], bias, addend)
 

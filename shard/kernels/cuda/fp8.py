@@ -78,7 +78,7 @@ class Fp8Gemms:
         feeds: Weight | None,
     ) -> Tensor:
         """Return `epilogue(x @ W.T + bias + addend)`. x may be quantized already."""
-        context, tokens, channels = self._context, len(x), weight.shape[0]
+        context, tokens, channels = self._context, x.shape[0], weight.shape[0]
         if x.dtype != E4M3:
             x = quantize(context, gemm.in_column_order(context, aligned(x), weight))
         bias, addend = (None if t is None else aligned(t.to(context.dtype)) for t in (bias, addend))
@@ -104,17 +104,19 @@ class Fp8Gemms:
         along the inputs on both sides, sizes and strides of a multiple of 16, and aligned starts.
         """
         context, scales = self._context, weight.tensors[1]
-        product = context.empty(len(x), weight.shape[0], torch.bfloat16)
-        for first, matrix, rows in gemm.pieces(weight, context.unpacked.view(E4M3), torch.bfloat16):
-            context.launch("fp8_unpack", matrix, scales[first:].data_ptr(), rows.data_ptr())
-            rows = rows[: weight.shape[0] - first]
+        (tokens, width), channels = x.shape, weight.shape[0]
+        values, room = x[:, : width - TILE], context.unpacked.view(E4M3)
+        product = context.empty(tokens, channels, torch.bfloat16)
+        for span, matrix in gemm.pieces(weight, room, channels, torch.bfloat16):
+            own_scales = scales.data_ptr() + span.start * scales.itemsize
+            context.launch("fp8_unpack", matrix, own_scales, room.data_ptr())
             torch._scaled_mm(
-                x[:, : rows.shape[1]],
-                rows.T,
+                values,
+                gemm.transposed(room, span, matrix, width - TILE),
                 scale_a=self._one,
                 scale_b=self._one,
                 out_dtype=torch.bfloat16,
                 use_fast_accum=False,  # which would keep the sums in fewer bits than float32's
-                out=product[:, first : first + len(rows)],
+                out=product[:, span],
             )
         return product

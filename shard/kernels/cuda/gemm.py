@@ -1,8 +1,8 @@
 """GEMMs: choosing the kernel, and bringing odd shapes to the ones it takes."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from enum import IntEnum
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -102,26 +102,32 @@ def _multiply_unpacked(
 ) -> Tensor:
     """Return `x @ W.T` by cuBLAS."""
     product = context.empty(len(x), channels)
-    for first, matrix, dense in pieces(weight, context.unpacked, context.dtype):
-        context.launch("unpack", matrix, dense.data_ptr())
-        rows = dense[: channels - first, : x.shape[1]]
-        torch.mm(x, rows.T, out=product[:, first : first + len(rows)])
+    for span, matrix in pieces(weight, context.unpacked, channels, context.dtype):
+        context.launch("unpack", matrix, context.unpacked.data_ptr())
+        torch.mm(x, transposed(context.unpacked, span, matrix, x.shape[1]), out=product[:, span])
     return product
 
 
 def pieces(
-    weight: PackedWeight, room: Tensor, decoded: torch.dtype
-) -> Iterator[tuple[int, Matrix, Tensor]]:
+    weight: PackedWeight, room: Tensor, channels: int, decoded: torch.dtype
+) -> Iterator[tuple[slice, Matrix]]:
     """Cut a matrix by channels, into as few and as equal pieces as can be unpacked in `room`.
 
-    Yields each piece's first channel, its tiles, and its place in `room`, in whole tiles.
+    Yields each piece's channels and its tiles. It makes no tensor, as the host can barely keep up.
     """
-    tiles, first = weight.tensors[0], 0
-    width = tiles.shape[1] * TILE
-    for piece in tiles.tensor_split(ceil_div(len(tiles), len(room) // (TILE * width))):
-        dense = room[: len(piece) * TILE * width].view(-1, width)
-        yield first, describe(replace(weight, tensors=(piece,)), decoded), dense
-        first += len(dense)
+    whole = describe(weight, decoded)
+    count = ceil_div(whole.channel_tiles, room.numel() // (whole.input_tiles * TILE * TILE))
+    for start, end in pairwise(whole.channel_tiles * index // count for index in range(count + 1)):
+        piece = Matrix.from_buffer_copy(whole)
+        piece.tiles = weight.tensors[0].data_ptr() + start * whole.input_tiles * whole.tile_bytes
+        piece.channel_tiles = end - start
+        yield slice(start * TILE, min(end * TILE, channels)), piece
+
+
+def transposed(room: Tensor, channels: slice, piece: Matrix, inputs: int) -> Tensor:
+    """A piece that has been unpacked in `room`, as [inputs, channels]."""
+    shape = inputs, channels.stop - channels.start
+    return room.as_strided(shape, (1, piece.input_tiles * TILE))
 
 
 def _finish(context: CudaContext, product: Tensor, output: Output) -> None:
