@@ -1,7 +1,12 @@
 """The memory budget, the plan that divides it, and the limits that Warmup promises."""
 
 from shard.memory.budget import find_budget, hold_to_budget
-from shard.memory.estimate import GRAPHED_PROMPT_TOKENS, MOST_DRAFTED_TOKENS, Purpose
+from shard.memory.estimate import (
+    GRAPHED_PROMPT_TOKENS,
+    MOST_DRAFTED_TOKENS,
+    Purpose,
+    graphed_prompt_tokens,
+)
 from shard.memory.lanes import create_lane
 from shard.memory.loading import forecast, load_within_budget, open_model
 from shard.memory.plan import Limits, MemoryPlan, Wanted
@@ -20,6 +25,7 @@ __all__ = [
     "create_lane",
     "find_budget",
     "forecast",
+    "graphed_prompt_tokens",
     "hold_to_budget",
     "load_within_budget",
     "open_model",

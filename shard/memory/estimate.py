@@ -29,6 +29,8 @@ MOST_DRAFTED_TOKENS = 64
 GRAPHED_PROMPT_TOKENS = 640
 """The most tokens in a graph with prompt chunks. The device hides the launches of a longer pass."""
 
+_GRAPHED_FP8_TOKENS = 2048  # such a pass has twice the launches, and hides them later
+
 _FP8_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3fn": torch.float8_e4m3fn,
@@ -37,6 +39,11 @@ _FP8_DTYPES = {
 _ALLOCATOR_SLACK = 80 * MIB  # torch takes memory from the driver in pieces of up to 20 MiB
 _GRAPH_SLACK = 48 * MIB  # the same, in the pools of the decode graphs and of the prefill graphs
 _LARGEST_USUAL_GROUP = 128  # an MLP is cut over the ranks where its groups end
+
+
+def graphed_prompt_tokens(fp8_from: int | None) -> int:
+    """The most tokens in a graph with prompt chunks, given `Backend.fp8_from`."""
+    return _GRAPHED_FP8_TOKENS if fp8_from else GRAPHED_PROMPT_TOKENS
 
 
 class Purpose(Enum):
@@ -123,7 +130,9 @@ class Footprint:
             # They keep pools of their own, which eager steps cannot borrow. Sampling there takes
             # two copies of the logits, and each graph keeps its hidden states.
             graphs = 2 * (self._activations(settings, step.samples) + one_copy) + logits
-            graphs += self._activations(settings, min(step.tokens, GRAPHED_PROMPT_TOKENS))
+            graphed = min(step.tokens, graphed_prompt_tokens(self.backend.fp8_from))
+            graphs += self._activations(settings, graphed)
+            graphs += _GRAPH_SLACK if graphed > GRAPHED_PROMPT_TOKENS else 0  # more of them
             graphs += one_copy // 32  # the masks that they read
             graphs += _GRAPH_SLACK if settings.cascades else 0  # twice as many decode
             graphs += _GRAPH_SLACK + (one_copy if self.draft else 0)

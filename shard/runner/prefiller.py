@@ -13,13 +13,13 @@ from torch import Tensor
 
 from shard.decoding import TopTokens, prompt_logprobs
 from shard.kernels.batch import PADDING_ROW, Batch, KVCache
-from shard.memory import GRAPHED_PROMPT_TOKENS, Limits
+from shard.memory import Limits, graphed_prompt_tokens
 from shard.models import Model
 from shard.runner.commands import Chunk, StateCopy, Step
 from shard.runner.graphs import Graph, prepare_graphs
 from shard.runner.transfer import Scores, Tables, Upload
 
-_FRAME_TOKENS = (32, 64, 128, 256, 384, 512, GRAPHED_PROMPT_TOKENS)
+_SMALL_FRAMES, _FRAME_STRIDE = (32, 64), 128  # tokens
 _FRAME_DECODING = (0, 32)
 _FRAME_CHUNKS = 4
 
@@ -71,8 +71,9 @@ class Prefiller:
 
     def prepare(self, adapters: bool, *, capture: bool) -> int:
         """Capture, or just run, each frame on padding. Returns how many there are."""
-        nothing = Step([])
-        for tokens, decoding, adapted in product(_FRAME_TOKENS, _FRAME_DECODING, {False, adapters}):
+        nothing, most = Step([]), graphed_prompt_tokens(self._model.backend.fp8_from)
+        sizes = *_SMALL_FRAMES, *range(_FRAME_STRIDE, most + 1, _FRAME_STRIDE)
+        for tokens, decoding, adapted in product(sizes, _FRAME_DECODING, {False, adapters}):
             if decoding < tokens <= self._limits.step_tokens:
                 frame = _Frame(tokens, decoding, _FRAME_CHUNKS, tokens - decoding, adapted)
                 self._inputs[frame] = Upload(_lay_out(nothing, frame), self._device)

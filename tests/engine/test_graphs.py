@@ -9,6 +9,8 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaModel
 
 from shard.decoding import Grammar, GrammarKind
+from shard.kernels.cuda.bindings import Bindings
+from shard.kernels.cuda.card import Card
 from shard.models import registry
 from shard.runner import prefiller, stepper
 from shard.runner.graphs import prepare_graphs
@@ -81,6 +83,41 @@ def test_masks_and_alternatives_are_the_same_from_a_graph(own_router, device, dt
         finisher._graph_for = count
         assert answer(*options) == eager and any(graphed) == has_graph
         graphed.clear()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", "float32"),
+        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in ("float16", "bfloat16")),
+    ],
+)
+def test_with_fp8_activations_longer_prompts_are_graphs_too(own_router, device, dtype):
+    if device == "cuda" and Card(Bindings(), torch.device("cuda:0")).architecture < 89:
+        pytest.skip("needs FP8 tensor cores")
+
+    def first_logprobs():
+        requests = [router.request((TEXT * 2)[at : at + 170], 1) for at in range(4)]
+        router.stream(*requests)
+        return [router.tokens(request)[0].logprob for request in requests]
+
+    def note(step, frame):
+        frames.append(frame.tokens)
+        return replay(step, frame)
+
+    sizes = {"max_batch_size": 4, "step_tokens": 772, "max_kv_tokens": 1024}
+    settings = {"quantize": "int4", "activations": "fp8", "prefix_caching": False}
+    router = own_router(device=device, dtype=dtype, **sizes, **settings, overlap=device == "cpu")
+    router.warmup()
+    own, frames = router.runner._stepper._prefiller, []
+    own._inputs, prepared = {}, own._inputs
+    eager = first_logprobs()
+    own._inputs, replay, own._replay = prepared, own._replay, note
+    if device == "cpu":
+        router.capture_graphs()
+    assert first_logprobs() == pytest.approx(eager, abs=0.05)
+    assert frames == [768] and own._graphs.keys() == own._inputs.keys()
 
 
 def in_long_passes(monkeypatch, action):
