@@ -113,6 +113,9 @@ class Backend(Protocol):
         `qkv` is [T, (heads + 2 * kv_heads) * head_size]. The result is [T, heads * head_size], and
         zero for padding. Every token is stored before any chunk attends, so one chunk may read
         blocks that another writes.
+
+        A GPU reads the batch and the keys of earlier steps while the previous kernel still runs.
+        So that kernel must write neither, as the GEMM that makes `qkv` does not.
         """
 
     def delta_rule(self, qkvz: Tensor, ba: Tensor, spec: DeltaSpec, batch: Batch) -> Tensor:

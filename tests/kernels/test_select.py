@@ -1,7 +1,9 @@
 """What a user is told when the GPU cannot be used."""
 
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -110,6 +112,15 @@ def test_an_error_in_cublas_fails_the_self_test_and_names_the_flag(monkeypatch):
 
 def test_rounding_alone_never_fails_the_self_test_of_fp8():
     self_test(TorchBackend(CPU, torch.bfloat16, fp8_from=1024))
+
+
+def test_the_self_test_never_attends_straight_after_attending():
+    """A GPU would fetch keys that are still on their way, as `Backend.attend` says."""
+    backend = Mock(wraps=TorchBackend(CPU, torch.float16), device=CPU, dtype=torch.float16)
+    backend.fp8_from = None
+    self_test(backend)
+    names = [name for name, *_ in backend.method_calls]
+    assert [before for before, name in pairwise(names) if name == "attend"] == ["linear"] * 3
 
 
 def test_a_wrong_kernel_fails_the_self_test(monkeypatch):

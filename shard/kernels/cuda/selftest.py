@@ -46,8 +46,11 @@ def _run(backend: Backend) -> Iterator[tuple[str, Tensor]]:
     x = torch.randn(3, _WIDTH, generator=random).to(device, dtype)
     ones, packed = torch.ones(_WIDTH).to(device), backend.pack(weight)
     yield "norm", (normed := backend.rms_norm(x, ones, 1e-5))
-    yield "GEMM", (qkv := backend.linear(normed, packed))
-    attended = [backend.attend(qkv[at, None], spec, step) for at, step in enumerate(steps)]
+    yield "GEMM", backend.linear(normed, packed)
+    attended = [
+        backend.attend(backend.linear(token, packed), spec, step)
+        for token, step in zip(normed.split(1), steps, strict=True)
+    ]
     yield "attention", torch.cat(attended)
     if backend.fp8_from:
         x = torch.randn(backend.fp8_from + 1, _WIDTH, generator=random).to(device, dtype)
