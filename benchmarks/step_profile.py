@@ -98,12 +98,17 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="*", default=[1, 32])
     parser.add_argument("--prompts", type=int, nargs="*", default=[512])
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--activations", default="auto")
     parser.add_argument("--order", action="store_true", help="list launches in order, not summed")
     arguments = parser.parse_args()
     rows, longest = max([1, *arguments.batches]), max([CONTEXT, *arguments.prompts])
     pool = (1 + max(rows * _blocks(CONTEXT), _blocks(longest))) * BLOCK_SIZE
     settings = Settings(
-        arguments.folder, dtype=arguments.dtype, max_batch_size=rows, max_kv_tokens=pool
+        arguments.folder,
+        dtype=arguments.dtype,
+        activations=arguments.activations,
+        max_batch_size=rows,
+        max_kv_tokens=pool,
     )
     runner = load_runner(settings)
     plan = runner.planner.plan(Wanted(pool, None, _blocks(longest) * BLOCK_SIZE))
