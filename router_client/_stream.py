@@ -188,7 +188,7 @@ def _to_tokens(generation: pb.Generation) -> Iterator[Token]:
             token.logprob,
             token.special,
             _FINISH_REASONS[generation.finish.reason] if index == last else None,
-            _candidates(token.top),
+            _candidates(top) if (top := token.top) else (),
             _candidates(generation.prompt.tokens) if has_prompt and index == 0 else (),
         )
     if end == "error":
