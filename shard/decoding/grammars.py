@@ -58,18 +58,18 @@ class Matcher:
     def advance(self, token: int) -> None:
         """Move past a token that the last mask allowed."""
         self.defer(token)
-        self._catch_up()
+        self._consume_deferred()
         if error := self.error():
             raise error
 
     def defer(self, token: int) -> None:
         """Leave `advance` to the next `masks`, which advances all its matchers in parallel."""
-        self._catch_up()
+        self._consume_deferred()
         # A finished grammar allows only EOS, over and over for a request that ignores EOS.
         if not self.parser.is_stopped():
             self.deferred = token
 
-    def _catch_up(self) -> None:
+    def _consume_deferred(self) -> None:
         if self.deferred is not None:
             self.parser.consume_token(self.deferred)
             self.deferred = None
@@ -127,7 +127,7 @@ class GrammarCompiler:
 
         EOS is one of them only when the text so far matches.
         """
-        self._catch_up(matchers)
+        self._consume_deferred(matchers)
         words = np.empty((len(matchers), -(-self._width // 32)), dtype=np.int32)
         timed = [(index, matcher) for index, matcher in enumerate(matchers) if matcher.timed]
         rest = [(index, matcher) for index, matcher in enumerate(matchers) if not matcher.timed]
@@ -154,7 +154,7 @@ class GrammarCompiler:
         while not self._trials.empty():
             self._trials.get().close()
 
-    def _catch_up(self, matchers: Sequence[Matcher]) -> None:
+    def _consume_deferred(self, matchers: Sequence[Matcher]) -> None:
         if moves := [(m.parser, m.deferred) for m in matchers if m.deferred is not None]:
             self._filler.consume_token_par(moves)
         for matcher in matchers:
