@@ -34,6 +34,10 @@ def on_ranks(size, folder, work, **options):
 
     with ThreadPoolExecutor(size) as threads:
         groups = list(threads.map(join, range(size)))
+        # A group's first collective enters it in torch's flight recorder, which threads share and
+        # which takes no lock for that. So those start from one thread.
+        for barrier in [group.process_group.barrier() for group in groups]:
+            barrier.wait()
         models = list(threads.map(lambda group: load(folder, group=group, **options), groups))
         return list(threads.map(work, models))
 
