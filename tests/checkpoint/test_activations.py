@@ -13,8 +13,6 @@ from shard.errors import SettingsError
 from shard.kernels import fp8
 from shard.kernels.cuda import fp8 as cuda_fp8
 from shard.kernels.cuda import tiles
-from shard.kernels.cuda.bindings import Bindings
-from shard.kernels.cuda.card import Card
 from shard.kernels.reference import TorchBackend
 from shard.kernels.spec import BackendSpec
 from shard.layers.linear import only_reader
@@ -23,7 +21,7 @@ from shard.memory.loading import forecast
 from shard.models import load_model
 from tests.checkpoint.folders import LAYER, in_transformers, log_lines, write_folder
 from tests.kernels.test_select import pretend_card
-from tests.models.harness import load, logprobs
+from tests.models.harness import load, logprobs, skip_without_fp8
 from tests.support import exact
 from tests.support.checkpoints import CHECKPOINTS, expected_cases
 from tests.support.routers import TgiRouter
@@ -201,8 +199,7 @@ def test_the_plan_for_hopper_counts_the_room_to_unpack(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_by_default_an_fp8_checkpoint_gets_it_on_a_gpu(dtype):
-    if Card(Bindings(), torch.device("cuda:0")).architecture < 89:
-        pytest.skip("needs FP8 tensor cores")
+    skip_without_fp8("cuda:0")
     folder, default = "formats/fp8-dynamic", Settings.activations
     case = expected_cases(folder)[-1]
     with (

@@ -9,15 +9,21 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaModel
 
 from shard.decoding import Grammar, GrammarKind
-from shard.kernels.cuda.bindings import Bindings
-from shard.kernels.cuda.card import Card
 from shard.models import registry
 from shard.runner import prefiller, stepper
 from shard.runner.graphs import prepare_graphs
 from tests.checkpoint.folders import log_lines
 from tests.engine.harness import CASES, TEXT, looping_text
+from tests.models.harness import skip_without_fp8
 
 DIGITS = Grammar(GrammarKind.REGEX, r"\d{40}")
+on_each_device = pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", "float32"),
+        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in ("float16", "bfloat16")),
+    ],
+)
 
 
 @pytest.mark.slow
@@ -40,13 +46,7 @@ def test_replayed_steps_serve_a_batch_that_changes(own_router, monkeypatch, spec
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [
-        ("cpu", "float32"),
-        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in ("float16", "bfloat16")),
-    ],
-)
+@on_each_device
 def test_masks_and_alternatives_are_the_same_from_a_graph(own_router, device, dtype):
     def answer(*options):
         requests = [router.request(TEXT[at:9], 5, sampling=each) for at, each in enumerate(options)]
@@ -86,16 +86,10 @@ def test_masks_and_alternatives_are_the_same_from_a_graph(own_router, device, dt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [
-        ("cpu", "float32"),
-        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in ("float16", "bfloat16")),
-    ],
-)
+@on_each_device
 def test_with_fp8_activations_longer_prompts_are_graphs_too(own_router, device, dtype):
-    if device == "cuda" and Card(Bindings(), torch.device("cuda:0")).architecture < 89:
-        pytest.skip("needs FP8 tensor cores")
+    if device == "cuda":
+        skip_without_fp8("cuda:0")
 
     def first_logprobs():
         requests = [router.request((TEXT * 2)[at : at + 170], 1) for at in range(4)]

@@ -27,14 +27,19 @@ def load_on_gpu(folder, dtype, kernels="auto", fp8_from=None):
     return load_model(open_checkpoint(folder), _gpu_backend(dtype, kernels, fp8_from))
 
 
+def skip_without_fp8(device):
+    if Card(Bindings(), torch.device(device)).architecture < 89:
+        pytest.skip("needs FP8 tensor cores")
+
+
 @functools.cache
 def _gpu_backend(dtype, kernels, fp8_from=None):
     """Without a GPU, the test needs the `card` fixture."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if kernels != "torch" and dtype == torch.bfloat16 and Card(Bindings(), device).is_turing:
         pytest.skip("Turing has no bfloat16")
-    if fp8_from and Card(Bindings(), device).architecture < 89:
-        pytest.skip("needs FP8 tensor cores")
+    if fp8_from:
+        skip_without_fp8(device)
     if device.type == "cuda":
         return select_backend("cuda", dtype, kernels, fp8_from=fp8_from)
     if kernels != "auto":
