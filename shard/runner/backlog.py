@@ -10,12 +10,13 @@ hundred. So the taps of plain steps wait in their buffer, behind those of the la
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from shard.decoding.drafter import Drafter
 from shard.kernels.batch import PADDING_ROW
 from shard.memory import GRAPHED_PROMPT_TOKENS
 from shard.models.heads import Taps
-from shard.runner.graphs import Graph, prepare_graphs
+from shard.runner.graphs import PaddedPasses, bucket_sizes
 from shard.runner.transfer import Tables, Upload
 
 
@@ -29,19 +30,12 @@ class Backlog:
         self._rows: list[int] = []
         self._steps = 0
         # Launching a pass takes the host longer than a step, so each is padded to fit a graph.
-        sizes = [*(1 << power for power in range(self._capacity.bit_length())), self._capacity]
-        self._inputs = {size: Upload(list(_padding(size)), self._device) for size in sizes}
-        self._graphs: dict[int, Graph[None]] = {}
+        self._passes: PaddedPasses[int, None] = PaddedPasses(self._follow, self._device)
 
     def prepare(self, *, capture: bool, pool: Any) -> int:
         """Capture, or just run, each size of pass on padding. Returns how many there are."""
-        self._graphs = prepare_graphs(
-            lambda size: self._follow(self._inputs[size]),
-            reversed(self._inputs),
-            capture=capture,
-            pool=pool,
-        )
-        return len(self._inputs)
+        paddings = {size: list(_padding(size)) for size in bucket_sizes(self._capacity)}
+        return self._passes.prepare(paddings, capture=capture, pool=pool)
 
     def make_way(self, rows: list[int]) -> None:
         """Call this before any step: with its padded `rows` if it is plain, or else with none."""
@@ -55,18 +49,17 @@ class Backlog:
             self._queue(np.tile(waiting, steps), np.repeat([1, *range(steps, 1, -1)], len(waiting)))
 
     def _queue(self, rows: np.ndarray, ages: np.ndarray) -> None:
-        size = next((size for size in self._inputs if size >= len(rows)), len(rows))
-        parts = _padding(size)
+        size = self._passes.smallest(lambda size: size >= len(rows))
+        parts = _padding(size or len(rows))
         parts[:, : len(rows)] = rows, ages * (rows != PADDING_ROW)
-        if graph := self._graphs.get(size):
-            self._inputs[size].overwrite(list(parts))
-            graph.replay()
+        if size:
+            self._passes.run(size, list(parts))
         else:
-            self._follow(Upload(list(parts), self._device))
+            self._follow(len(rows), *Upload(list(parts), self._device).parts)
 
-    def _follow(self, inputs: Upload) -> None:
+    def _follow(self, size: int, rows: Tensor, ages: Tensor) -> None:
         """Each plain step has moved its rows' cursors by one."""
-        (rows, ages), cursors = inputs.parts, self._tables.cursors
+        cursors = self._tables.cursors
         self._drafter.follow(self._tables.tokens, rows, cursors[rows] - ages, cursors)
 
 

@@ -1,12 +1,14 @@
 """CUDA graphs of steps, which cost the host one call instead of hundreds."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
+from numpy.typing import ArrayLike
 
+from shard.runner.transfer import Upload
 from shard.sizes import round_up
 
 Key = TypeVar("Key", bound=Hashable)
@@ -84,3 +86,41 @@ def prepare_graphs(
         graph.replay()  # the first launch uploads the graph, and is slow
         graphs[key] = Graph(graph.replay, output, pool)
     return graphs
+
+
+class PaddedPasses(Generic[Key, Output]):
+    """A pass over lists of integers, in some fixed sizes whose inputs never move."""
+
+    def __init__(self, function: Callable[..., Output], device: torch.device) -> None:
+        """`function` takes a size's key, and then each list as a tensor."""
+        self._function, self._device = function, device
+        self._inputs: dict[Key, Upload] = {}
+        self._graphs: dict[Key, Graph[Output]] = {}
+
+    @property
+    def pool(self) -> Any:
+        """That of its graphs, if it has any."""
+        return next((graph.pool for graph in self._graphs.values()), None)
+
+    def prepare(
+        self, paddings: Mapping[Key, Sequence[ArrayLike]], *, capture: bool, pool: Any = None
+    ) -> int:
+        """Capture, or just run, each size on its padding. The smallest comes first."""
+        self._inputs = {key: Upload(parts, self._device) for key, parts in paddings.items()}
+        keys = reversed(self._inputs)
+        self._graphs = prepare_graphs(self._run_in_place, keys, capture=capture, pool=pool)
+        return len(self._inputs)
+
+    def smallest(self, fits: Callable[[Key], bool]) -> Key | None:
+        return next(filter(fits, self._inputs), None)
+
+    def run(self, key: Key, parts: Sequence[ArrayLike]) -> Output:
+        """For lists that have been padded to that size."""
+        self._inputs[key].overwrite(parts)
+        if (graph := self._graphs.get(key)) is None:
+            return self._run_in_place(key)
+        graph.replay()
+        return graph.output
+
+    def _run_in_place(self, key: Key) -> Output:
+        return self._function(key, *self._inputs[key].parts)

@@ -16,7 +16,7 @@ from shard.kernels.batch import PADDING_ROW, Batch, KVCache
 from shard.memory import Limits, graphed_prompt_tokens
 from shard.models import Model
 from shard.runner.commands import Chunk, StateCopy, Step
-from shard.runner.graphs import Graph, prepare_graphs
+from shard.runner.graphs import PaddedPasses
 from shard.runner.transfer import Scores, Tables, Upload
 
 _SMALL_FRAMES, _FRAME_STRIDE = (32, 64), 128  # tokens
@@ -61,24 +61,24 @@ class Prefiller:
     def __init__(self, model: Model, cache: KVCache, tables: Tables, limits: Limits) -> None:
         self._model, self._cache, self._tables, self._limits = model, cache, tables, limits
         self._device = cache.storage.device
-        self._inputs: dict[_Frame, Upload] = {}  # the smallest frame comes first
-        self._graphs: dict[_Frame, Graph[Samples]] = {}
+        self._passes: PaddedPasses[_Frame, Samples] = PaddedPasses(self._forward, self._device)
 
     @property
     def pool(self) -> Any:
         """That of its graphs, if it has any."""
-        return next((graph.pool for graph in self._graphs.values()), None)
+        return self._passes.pool
 
     def prepare(self, adapters: bool, *, capture: bool) -> int:
         """Capture, or just run, each frame on padding. Returns how many there are."""
         nothing, most = Step([]), graphed_prompt_tokens(self._model.backend.fp8_from)
         sizes = *_SMALL_FRAMES, *range(_FRAME_STRIDE, most + 1, _FRAME_STRIDE)
-        for tokens, decoding, adapted in product(sizes, _FRAME_DECODING, {False, adapters}):
-            if decoding < tokens <= self._limits.step_tokens:
-                frame = _Frame(tokens, decoding, _FRAME_CHUNKS, tokens - decoding, adapted)
-                self._inputs[frame] = Upload(_lay_out(nothing, frame), self._device)
-        self._graphs = prepare_graphs(self._framed, reversed(self._inputs), capture=capture)
-        return len(self._inputs)
+        frames = [
+            _Frame(tokens, decoding, _FRAME_CHUNKS, tokens - decoding, adapted)
+            for tokens, decoding, adapted in product(sizes, _FRAME_DECODING, {False, adapters})
+            if decoding < tokens <= self._limits.step_tokens
+        ]
+        paddings = {frame: _lay_out(nothing, frame) for frame in frames}
+        return self._passes.prepare(paddings, capture=capture)
 
     def run(self, step: Step, may_replay: bool) -> tuple[Samples, Scores | None]:
         """Also returns the scores of the chunks' scored positions, if there are any."""
@@ -86,8 +86,8 @@ class Prefiller:
         self._copy_states(step.restored)
         if any(chunk.scored for chunk in step.chunks):
             samples, scores = self._scored(step, exact)
-        elif may_replay and (frame := next((f for f in self._inputs if f.holds(exact)), None)):
-            samples = self._replay(step, frame)
+        elif may_replay and (frame := self._passes.smallest(lambda each: each.holds(exact))):
+            samples = self._passes.run(frame, _lay_out(step, frame))
         else:
             samples = self._forward(exact, *Upload(_lay_out(step, exact), self._device).parts)
         self._copy_states(step.saved)
@@ -98,16 +98,6 @@ class Prefiller:
     def _copy_states(self, copies: list[StateCopy]) -> None:
         for source, target in copies:
             self._cache.states[target].copy_(self._cache.states[source])
-
-    def _replay(self, step: Step, frame: _Frame) -> Samples:
-        self._inputs[frame].overwrite(_lay_out(step, frame))
-        if (graph := self._graphs.get(frame)) is None:
-            return self._framed(frame)
-        graph.replay()
-        return graph.output
-
-    def _framed(self, frame: _Frame) -> Samples:
-        return self._forward(frame, *self._inputs[frame].parts)
 
     def _forward(
         self, frame: _Frame, rows: Tensor, positions: Tensor, bounds: Tensor, outputs: Tensor

@@ -16,7 +16,7 @@ from shard.engine import Engine, Request
 from shard.memory import Wanted
 from shard.metrics import Metrics
 from shard.rpc.batches import Batches, Newcomer
-from shard.runner import ModelRunner, backlog, finisher, load_runner, prefiller, stepper
+from shard.runner import ModelRunner, finisher, graphs, load_runner, stepper
 from tests.support.checkpoints import CHECKPOINTS, expected_cases
 from tests.support.graphs import capture
 
@@ -75,7 +75,7 @@ class Router:
             return {key: capture(functools.partial(function, key), whole) for key in keys}
 
         with pytest.MonkeyPatch.context() as patch:
-            for module in (stepper, prefiller, finisher, backlog):
+            for module in (stepper, finisher, graphs):
                 patch.setattr(module, "prepare_graphs", prepare)
             self.engine._call(lambda: own.prepare(False, capture=True))
         own._decode = own._prefiller._forward = own._finisher._end = None

@@ -24,6 +24,7 @@ from tests.engine.test_windows import MODELS, ON_GPU
 from tests.models.toys import make_toy
 from tests.support import heads
 from tests.support.checkpoints import CHECKPOINTS
+from tests.support.devices import on_each_device
 
 pytestmark = pytest.mark.slow
 
@@ -177,7 +178,7 @@ def assert_guessed_as_alone(heard, target, head):
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
 def test_a_resting_head_follows_many_steps_in_a_pass_and_misses_none(target, tmp_path, kind):
     head, passes = str(heads.write_head(tmp_path, kind)), []
-    with serving(model=target, draft=head, step_tokens=24) as router:
+    with serving(model=target, draft=head, step_tokens=24, overlap=True) as router:
         choose_in_turn(router, [0] * 15 + [3] * 2)
         heard, drafter = overhear(router, []), router.runner._stepper._drafter
         follow = drafter.follow
@@ -262,19 +263,18 @@ def test_a_step_with_drafts_can_be_a_graph(target, tmp_path, kind):
         assert guesses_and_answers(router) == eager
 
 
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
-def test_a_resting_head_follows_in_graphs_as_it_does_without(target, tmp_path, kind, on_gpu):
+def test_a_resting_head_follows_in_graphs_as_it_does_without(target, tmp_path, kind, device, dtype):
     settings = {"model": target, "draft": draft_of(kind, target, tmp_path), "speculate": 3}
-    settings |= {"max_batch_size": 1, "step_tokens": 32}
+    settings |= {"max_batch_size": 1, "step_tokens": 32, "device": device, "dtype": dtype}
 
     def cache_of_head(graphs):
-        device = ON_GPU | {"cuda_graphs": graphs} if on_gpu else {}
-        with serving(**settings, **device) as router, torch.inference_mode():
-            if graphs and not on_gpu:
+        with serving(**settings, cuda_graphs=graphs) as router, torch.inference_mode():
+            if graphs and device == "cpu":
                 router.capture_graphs()
             stepper = router.runner._stepper
-            assert bool(stepper._backlog._graphs) == graphs
+            assert bool(stepper._backlog._passes._graphs) == graphs
             cache = stepper._drafter._cache.storage.zero_()
             choose_in_turn(router, [0] * 5 + [3] + [0] * 35 + [3])
             router.stream(router.request(TEXT[:9], 52))
@@ -287,11 +287,12 @@ def test_a_resting_head_follows_in_graphs_as_it_does_without(target, tmp_path, k
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("adaptive", [False, True])
 @pytest.mark.parametrize("kind", ["itself", "eagle3", "dflash-windowed"])
-def test_on_a_gpu(target, tmp_path, kind, adaptive):
+def test_on_a_gpu(target, tmp_path, kind, adaptive, dtype):
     settings = {"model": target, "draft": draft_of(kind, target, tmp_path), "speculate": 3}
-    with serving(**settings, **ON_GPU, adaptive_drafts=adaptive) as router:
+    with serving(**settings, **ON_GPU | {"dtype": dtype}, adaptive_drafts=adaptive) as router:
         assert_close_to_the_cpu(router, target, kind)
 
 
@@ -307,7 +308,9 @@ def assert_close_to_the_cpu(router, target, kind):
         scored = plain.request(heads.PROMPT + router.ids(request), 1, prompt_logprobs=True)
         plain.stream(scored)
     expected = [token.logprob for token in plain.generations[scored.id][0].prompt_tokens[-40:]]
-    assert [token.logprob for token in router.tokens(request)] == pytest.approx(expected, abs=0.04)
+    found = [token.logprob for token in router.tokens(request)]
+    tolerance = 0.2 if router.settings.dtype == "bfloat16" else 0.04
+    assert found == pytest.approx(expected, abs=tolerance)
     checked = router.metric("draft_tokens_total")
     assert checked and (
         kind != "itself" or router.metric("accepted_draft_tokens_total") > checked / 2

@@ -10,20 +10,14 @@ from transformers.models.llama.modeling_llama import LlamaModel
 
 from shard.decoding import Grammar, GrammarKind
 from shard.models import registry
-from shard.runner import prefiller, stepper
+from shard.runner import graphs, stepper
 from shard.runner.graphs import prepare_graphs
 from tests.checkpoint.folders import log_lines
 from tests.engine.harness import CASES, TEXT, looping_text
 from tests.models.harness import skip_without_fp8
+from tests.support.devices import on_each_device
 
 DIGITS = Grammar(GrammarKind.REGEX, r"\d{40}")
-on_each_device = pytest.mark.parametrize(
-    ("device", "dtype"),
-    [
-        ("cpu", "float32"),
-        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in ("float16", "bfloat16")),
-    ],
-)
 
 
 @pytest.mark.slow
@@ -96,18 +90,18 @@ def test_with_fp8_activations_longer_prompts_are_graphs_too(own_router, device, 
         router.stream(*requests)
         return [router.tokens(request)[0].logprob for request in requests]
 
-    def note(step, frame):
+    def note(frame, parts):
         frames.append(frame.tokens)
-        return replay(step, frame)
+        return replay(frame, parts)
 
     sizes = {"max_batch_size": 4, "step_tokens": 772, "max_kv_tokens": 1024}
     settings = {"quantize": "int4", "activations": "fp8", "prefix_caching": False}
     router = own_router(device=device, dtype=dtype, **sizes, **settings, overlap=device == "cpu")
     router.warmup()
-    own, frames = router.runner._stepper._prefiller, []
+    own, frames = router.runner._stepper._prefiller._passes, []
     own._inputs, prepared = {}, own._inputs
     eager = first_logprobs()
-    own._inputs, replay, own._replay = prepared, own._replay, note
+    own._inputs, replay, own.run = prepared, own.run, note
     if device == "cpu":
         router.capture_graphs()
     assert first_logprobs() == pytest.approx(eager, abs=0.05)
@@ -135,13 +129,13 @@ def test_warmup_captures_nothing_if_torch_reports_a_wait(own_router, monkeypatch
         if waits and modes[-1] == "warn":
             warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
 
-    def prepare(function, keys, *, capture):
+    def prepare(function, keys, *, capture, pool=None):
         captures.append(capture)
         return prepare_graphs(function, keys, capture=False)
 
     in_long_passes(monkeypatch, report)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
-    for module in (stepper, prefiller):
+    for module in (stepper, graphs):
         monkeypatch.setattr(module, "prepare_graphs", prepare)
     router = own_router(max_batch_size=1, step_tokens=32, overlap=True)
     router.runner.settings = replace(router.settings, cuda_graphs=True)
