@@ -45,6 +45,14 @@ def card(request):
         yield CARDS[name]
 
 
+@pytest.fixture
+def eager_to_share(monkeypatch):
+    """Lets a few short prompts have their prefix read once."""
+    monkeypatch.setattr("shard.engine.sharing._SHORTEST", 2)
+    monkeypatch.setattr("shard.engine.sharing._LEAST_SAVED", 1)
+    monkeypatch.setattr("shard.engine.sharing._LEAST_SHARE", 0.5)
+
+
 @pytest.fixture(scope="session")
 def checkpoints():
     """The folder of toy checkpoints, one subfolder for each format."""

@@ -13,6 +13,7 @@ from tests.support.checkpoints import (
     assert_logprobs_close,
     expected_cases,
 )
+from tests.support.devices import on_each_device
 from tests.support.routers import TgiRouter
 from tests.support.shards import Addresses, free_port
 
@@ -115,13 +116,15 @@ def test_options_and_drafts_give_what_one_rank_does():
     assert split[1].text.isdigit()
 
 
-def test_a_model_drafts_for_itself_on_two_ranks_and_is_never_wrong():
+@on_each_device
+def test_a_model_drafts_for_itself_on_two_ranks_and_is_never_wrong(device, dtype):
     pages = Addresses()
     pages.port = free_port()
     flags = [f"--draft={CHECKPOINTS / 'awq-gemm'}", f"--metrics-port={pages.port}"]
+    flags += [*ON_GPU, f"--dtype={dtype}"] * (device == "cuda")
     with group("awq-gemm", 2, *flags) as ranks, TgiRouter(ranks[0].socket) as router:
         assert router.stub.Info(tgi_pb2.InfoRequest()).speculate == 7
-        assert_expected(router, expected_cases("awq-gemm"))
+        assert_expected(router, expected_cases("awq-gemm"), dtype)
         checked = pages.metric("shard_draft_tokens_total")
         assert pages.metric("shard_accepted_draft_tokens_total") == checked > 0
 

@@ -80,13 +80,6 @@ def test_sharers_have_exactly_that_prefix_in_common(kinds):
         assert sum(len(set(digests)) == 1 for digests in blocks) * BLOCK_SIZE == tokens
 
 
-@pytest.fixture
-def eager_to_share(monkeypatch):
-    monkeypatch.setattr("shard.engine.sharing._SHORTEST", 2)
-    monkeypatch.setattr("shard.engine.sharing._LEAST_SAVED", 1)
-    monkeypatch.setattr("shard.engine.sharing._LEAST_SHARE", 0.5)
-
-
 def serve_two_crowds(router):
     """Returns the requests, in which the two crowds and a stranger are mixed."""
     starts = [TEXT[:100], TEXT[30:96]]

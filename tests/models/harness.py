@@ -24,7 +24,7 @@ def load(folder, dtype=torch.float32, group=None, placement=None, **options):
 
 
 def load_on_gpu(folder, dtype, kernels="auto", fp8_from=None):
-    return load_model(open_checkpoint(folder), _gpu_backend(dtype, kernels, fp8_from))
+    return load_model(open_checkpoint(folder), gpu_backend(dtype, kernels, fp8_from))
 
 
 def skip_without_fp8(device):
@@ -33,7 +33,7 @@ def skip_without_fp8(device):
 
 
 @functools.cache
-def _gpu_backend(dtype, kernels, fp8_from=None):
+def gpu_backend(dtype, kernels="auto", fp8_from=None):
     """Without a GPU, the test needs the `card` fixture."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if kernels != "torch" and dtype == torch.bfloat16 and Card(Bindings(), device).is_turing:

@@ -9,6 +9,7 @@ from shard.checkpoint import download_weights, open_checkpoint
 from shard.errors import CheckpointError, SettingsError
 from shard.kernels.reference import TorchBackend
 from shard.models import open_draft
+from tests.models.harness import gpu_backend
 from tests.models.test_ranks import on_ranks
 from tests.models.toys import make_toy
 from tests.support import heads
@@ -31,6 +32,16 @@ def test_a_head_computes_what_its_makers_code_does(target, tmp_path, kind):
     expected = heads.recorded()[kind]
     torch.testing.assert_close(logits, torch.tensor(expected["logits"]), atol=1e-4, rtol=0)
     assert guesses == expected["guesses"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.03), (torch.bfloat16, 0.25)])
+@pytest.mark.parametrize("kind", heads.recorded())
+def test_and_so_it_does_on_a_gpu(target, tmp_path, kind, dtype, tolerance):
+    """Later guesses follow from the first, which rounding may change."""
+    model = load(target, write_head(tmp_path, kind), gpu_backend(dtype))
+    expected = torch.tensor(heads.recorded()[kind]["logits"])
+    torch.testing.assert_close(guess(model)[1][0], expected[0], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["eagle3-speculators", "dflash"])

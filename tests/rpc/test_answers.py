@@ -7,21 +7,19 @@ import pytest
 
 from shard.runner.prefiller import Prefiller
 from tests.support.checkpoints import MODEL_FOLDERS, assert_logprobs_close, expected_cases
+from tests.support.devices import DEVICES, marks_for
 from tests.support.routers import BLOCK, TgiRouter
 from tests.support.shards import local_shard
 
 MAIN_FOLDERS = ["base-bf16", "awq-gemm", "gptq-4bit-g128"]
-TARGETS = [("cpu", "float32"), ("cuda", "float16"), ("cuda", "bfloat16")]
 
 
 def shards(folders):
     return [
         pytest.param(
-            (folder, device, dtype),
-            id=f"{folder}-{device}-{dtype}",
-            marks=[pytest.mark.gpu] if device == "cuda" else [],
+            (folder, device, dtype), id=f"{folder}-{device}-{dtype}", marks=marks_for(device)
         )
-        for device, dtype in TARGETS
+        for device, dtype in DEVICES
         for folder in folders
     ]
 

@@ -54,11 +54,11 @@ class Stream:
     def tokens(self, id_):
         return [token for each in self.generations[id_] for token in each.tokens]
 
-    def check(self, id_, case):
+    def check(self, id_, case, dtype="float32"):
         tokens = self.tokens(id_)
         assert [token.id for token in tokens] == case["greedy_ids"]
         assert "".join(token.text for token in tokens) == case["greedy_text"]
-        assert_logprobs_close([token.logprob for token in tokens], case["greedy_logprobs"])
+        assert_logprobs_close([token.logprob for token in tokens], case["greedy_logprobs"], dtype)
 
 
 def request(id_, case, new_tokens=24, *, stopping=None, **fields):
