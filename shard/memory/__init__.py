@@ -5,7 +5,6 @@ from shard.memory.estimate import (
     GRAPHED_PROMPT_TOKENS,
     MOST_DRAFTED_TOKENS,
     Purpose,
-    graphed_prompt_tokens,
 )
 from shard.memory.lanes import create_lane
 from shard.memory.loading import forecast, load_within_budget, open_model
@@ -25,7 +24,6 @@ __all__ = [
     "create_lane",
     "find_budget",
     "forecast",
-    "graphed_prompt_tokens",
     "hold_to_budget",
     "load_within_budget",
     "open_model",

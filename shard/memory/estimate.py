@@ -27,9 +27,10 @@ MOST_DRAFTED_TOKENS = 64
 """Up to here a step is bound by reading the weights, so that checking drafts is nearly free."""
 
 GRAPHED_PROMPT_TOKENS = 640
-"""The most tokens in a graph with prompt chunks. The device hides the launches of a longer pass."""
+"""Up to here, a pass with prompt chunks is a graph in any model."""
 
-_GRAPHED_FP8_TOKENS = 2048  # such a pass has twice the launches, and hides them later
+_MOST_GRAPHED_TOKENS = 2048
+_PRODUCTS_PER_LAUNCHES = 135e9  # an H200 takes as long for them as a host to launch a layer
 
 _FP8_DTYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -39,11 +40,6 @@ _FP8_DTYPES = {
 _ALLOCATOR_SLACK = 80 * MIB  # torch takes memory from the driver in pieces of up to 20 MiB
 _GRAPH_SLACK = 48 * MIB  # the same, in the pools of the decode graphs and of the prefill graphs
 _LARGEST_USUAL_GROUP = 128  # an MLP is cut over the ranks where its groups end
-
-
-def graphed_prompt_tokens(fp8_from: int | None) -> int:
-    """The most tokens in a graph with prompt chunks, given `Backend.fp8_from`."""
-    return _GRAPHED_FP8_TOKENS if fp8_from else GRAPHED_PROMPT_TOKENS
 
 
 class Purpose(Enum):
@@ -119,6 +115,14 @@ class Footprint:
         draft = self.draft.kv_block(settings) if self.draft else 0
         return self.spec.cache_layout.block_bytes(self.kv_dtype(settings)) + draft
 
+    def graphed_tokens(self, settings: Settings) -> int:
+        """The most tokens in a graph with prompt chunks. A longer pass hides its own launches."""
+        if settings.cpu_offload:  # its passes wait for the bus
+            return GRAPHED_PROMPT_TOKENS
+        tokens = _PRODUCTS_PER_LAUNCHES * settings.world_size / self.spec.products_per_layer
+        tokens *= 4 if self.backend.fp8_from else 1  # twice the launches, at twice the speed
+        return min(max(int(tokens), GRAPHED_PROMPT_TOKENS), _MOST_GRAPHED_TOKENS)
+
     def scratch(self, settings: Settings, step: StepSize, positions: int) -> dict[Purpose, int]:
         """What steps need beside weights and KV, for requests of up to `positions` tokens."""
         vocabulary = self.spec.vocab_size
@@ -130,7 +134,7 @@ class Footprint:
             # They keep pools of their own, which eager steps cannot borrow. Sampling there takes
             # two copies of the logits, and each graph keeps its hidden states.
             graphs = 2 * (self._activations(settings, step.samples) + one_copy) + logits
-            graphed = min(step.tokens, graphed_prompt_tokens(self.backend.fp8_from))
+            graphed = min(step.tokens, self.graphed_tokens(settings))
             graphs += self._activations(settings, graphed)
             graphs += _GRAPH_SLACK if graphed > GRAPHED_PROMPT_TOKENS else 0  # more of them
             graphs += one_copy // 32  # the masks that they read

@@ -9,7 +9,13 @@ import torch
 from shard.config import Settings
 from shard.kernels.batch import BLOCK_SIZE, blocks_held
 from shard.memory.budget import Budget
-from shard.memory.estimate import MOST_DRAFTED_TOKENS, Footprint, Purpose, StepSize
+from shard.memory.estimate import (
+    GRAPHED_PROMPT_TOKENS,
+    MOST_DRAFTED_TOKENS,
+    Footprint,
+    Purpose,
+    StepSize,
+)
 from shard.sizes import MIB, format_size, round_up
 
 SMALLEST_POOL = 256
@@ -64,6 +70,8 @@ class Limits:
     """Recurrent states that the prefix cache holds. If it has any, every hit needs one."""
     host_blocks: int = 0
     """Evicted blocks that host memory holds."""
+    graphed_tokens: int = GRAPHED_PROMPT_TOKENS
+    """The most tokens in a graph with prompt chunks."""
 
     @property
     def kv_tokens(self) -> int:

@@ -150,4 +150,5 @@ class Planner:
             windows=share.footprint.spec.cache_layout.windows,
             snapshots=step.snapshots,
             host_blocks=self.host_blocks,
+            graphed_tokens=self.shares[0].footprint.graphed_tokens(settings),
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 
 from transformers import PreTrainedConfig
 
@@ -61,6 +62,13 @@ class LayerSpec:
             return self.delta.channels + self.delta.value_width
         return (length(self.heads.query) + 2 * length(self.heads.kv)) * self.heads.size
 
+    @property
+    def whole_width(self) -> int:
+        """Roughly the rows, of the hidden size each, that all ranks multiply one token by."""
+        routed = self.experts.top_k * self.experts.width if self.experts else 0
+        attention = 2 * (self.heads.query_count + self.heads.kv_count) * self.heads.size
+        return attention + 3 * (self.mlp_width + routed)
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -97,6 +105,11 @@ class ModelSpec:
     @cached_property
     def cache_layout(self) -> CacheLayout:
         return CacheLayout.of(self.caches)
+
+    @cached_property
+    def products_per_layer(self) -> float:
+        """The weights that one token is multiplied by in the mean layer, over all ranks."""
+        return self.hidden_size * fmean(layer.whole_width for layer in self.layers)
 
     @cached_property
     def distinct_layers(self) -> tuple[LayerSpec, ...]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shard.decoding import TopTokens, prompt_logprobs
 from shard.kernels.batch import PADDING_ROW, Batch, KVCache
-from shard.memory import Limits, graphed_prompt_tokens
+from shard.memory import Limits
 from shard.models import Model
 from shard.runner.commands import Chunk, StateCopy, Step
 from shard.runner.graphs import PaddedPasses
@@ -70,7 +70,7 @@ class Prefiller:
 
     def prepare(self, adapters: bool, *, capture: bool) -> int:
         """Capture, or just run, each frame on padding. Returns how many there are."""
-        nothing, most = Step([]), graphed_prompt_tokens(self._model.backend.fp8_from)
+        nothing, most = Step([]), self._limits.graphed_tokens
         sizes = *_SMALL_FRAMES, *range(_FRAME_STRIDE, most + 1, _FRAME_STRIDE)
         frames = [
             _Frame(tokens, decoding, _FRAME_CHUNKS, tokens - decoding, adapted)

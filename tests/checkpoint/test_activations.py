@@ -193,7 +193,6 @@ def test_the_plan_for_hopper_counts_the_room_to_unpack(monkeypatch):
     (plain, largest), (quantized, _) = scratch("16bit"), scratch("auto")
     assert quantized[Purpose.WORKSPACE] - plain[Purpose.WORKSPACE] == 2 * largest
     assert quantized[Purpose.ACTIVATIONS] > plain[Purpose.ACTIVATIONS]
-    assert quantized[Purpose.GRAPHS] - plain[Purpose.GRAPHS] > plain[Purpose.ACTIVATIONS]
 
 
 @pytest.mark.gpu

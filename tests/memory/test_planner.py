@@ -5,9 +5,10 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from shard.cli import create_app
@@ -81,6 +82,45 @@ def test_windows_leave_room_for_more_of_long_requests(
     assert long.limits.max_total_tokens == 131072
     assert sum(long.bytes.values()) <= 34 * GIB
     assert 0.85 * without < short.limits.kv_tokens <= without
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks", "flags", "tokens"),
+    [
+        ("8b", 1, {}, 640),
+        ("8b", 2, {}, 1237),
+        ("8b", 1, {"activations": "fp8"}, 2048),
+        ("8b", 1, {"activations": "fp8", "cpu_offload": GIB}, 640),
+        ("70b", 1, {"activations": "fp8"}, 640),
+    ],
+)
+def test_longer_prompts_are_graphs_where_launches_outlast_them(
+    request, shape, ranks, flags, tokens
+):
+    folder = str(request.getfixturevalue(f"hollow_{shape}"))
+    settings = Settings(folder, max_memory=H100, world_size=ranks, **flags)
+    assert forecast(settings).plan(Wanted()).limits.graphed_tokens == tokens
+
+
+def test_the_plan_counts_longer_graphs(hollow_8b):
+    plain, fp8 = (
+        forecast(Settings(str(hollow_8b), max_memory=H100, activations=flag)).plan(Wanted()).bytes
+        for flag in ("16bit", "fp8")
+    )
+    inputs_of_the_gate = (2048 - 640) * 2 * 14336 * 2
+    assert fp8[Purpose.GRAPHS] - plain[Purpose.GRAPHS] > 1.5 * inputs_of_the_gate
+
+
+def test_a_token_is_multiplied_only_by_the_experts_that_it_chooses():
+    config = AutoConfig.for_model("qwen3_moe", num_hidden_layers=2, vocab_size=16)
+    with torch.device("meta"):
+        layer = AutoModelForCausalLM.from_config(config).model.layers[0]
+    attention, experts = (
+        sum(each.numel() for each in part.parameters() if each.ndim > 1)
+        for part in (layer.self_attn, layer.mlp.experts)
+    )
+    chosen = config.num_experts_per_tok / config.num_experts
+    assert model_spec(config).products_per_layer == attention + chosen * experts
 
 
 def test_a_long_prefill_takes_no_more_memory_than_a_short_one(planner_for):
