@@ -15,11 +15,13 @@ DEVICE float sum_block(float value) {
   return total;
 }
 
+// With 32 threads, it is over each warp.
 template <int kThreads>
 DEVICE float max_block(float value) {
   __shared__ float of_warp[kThreads / 32];
 #pragma unroll
   for (int step = 16; step > 0; step /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, step));
+  if (kThreads == 32) return value;
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
 #pragma unroll

@@ -54,10 +54,11 @@ __global__ __launch_bounds__(kThreads) void finish_scaled(ScaledSums scaled, Out
   if (!kCardHas<e4m3>) __trap();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const Results<T, kEpilogue> results{scaled, output, token_scale(scaled.x, scaled.inputs)};
+  const Results<T, kEpilogue> results{scaled, output,
+                                      token_scale(scaled.x, blockIdx.x, scaled.inputs)};
   const int width = output.channels / results.kInputs;
   if constexpr (kQuantizes) {
-    write_token<T, kThreads, kHeld>(static_cast<uint8_t*>(output.out), width, results);
+    write_token<T, kThreads, kHeld>(static_cast<uint8_t*>(output.out), blockIdx.x, width, results);
   } else {
     T* row = static_cast<T*>(output.out) + int64_t(blockIdx.x) * width;
     for (int at = threadIdx.x * kRun; at < width; at += kThreads * kRun)

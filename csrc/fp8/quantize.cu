@@ -5,13 +5,17 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <class T, int kHeld>
-__global__ __launch_bounds__(kThreads) void quantize(const T* x, uint8_t* out, int width) {
+// A token has kTeam threads. Experts have so many short rows that each gets only a warp.
+template <class T, int kTeam, int kHeld>
+__global__ __launch_bounds__(kThreads) void quantize(const T* x, uint8_t* out, int tokens,
+                                                     int width) {
   if (!kCardHas<e4m3>) __trap();
-  const T* row = x + int64_t(blockIdx.x) * width;
+  const int token = blockIdx.x * (kThreads / kTeam) + threadIdx.x / kTeam;
+  const T* row = x + int64_t(token) * width;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  write_token<T, kThreads, kHeld>(out, width, [&](int at) { return Run<T>::load(row + at); });
+  if (token >= tokens) return;
+  write_token<T, kTeam, kHeld>(out, token, width, [&](int at) { return Run<T>::load(row + at); });
 }
 
 // It adds and rounds as rms_norm.cu does, so fusing changes no bit.
@@ -34,7 +38,7 @@ __global__ __launch_bounds__(kThreads) void norm_and_quantize(const T* x, const 
     }
   }
   const float factor = rsqrtf(sum_block<kThreads>(squares) / width + eps);
-  write_token<T, kThreads, kHeld>(out, width, [&](int at) {
+  write_token<T, kThreads, kHeld>(out, blockIdx.x, width, [&](int at) {
     Run<T> run = Run<T>::load(row + at);
     const auto weights = Run<float>::load(weight + at);
 #pragma unroll
@@ -50,9 +54,12 @@ bool is_narrow(int width) { return width <= 2 * kThreads * kRun; }
 int nibble_fp8_quantize(const Launch* how, const void* x, uint8_t* out, int tokens, int width) {
   return with_dtype(how->dtype, [&](auto type) {
     using T = decltype(type);
-    return launch(*how, token_grid(tokens, kThreads),
-                  is_narrow(width) ? quantize<T, 2> : quantize<T, 8>, static_cast<const T*>(x), out,
-                  width);
+    const auto run = [&](int team, auto kernel) {
+      const Grid grid = token_grid(ceil_div(tokens, kThreads / team), kThreads);
+      return launch(*how, grid, kernel, static_cast<const T*>(x), out, tokens, width);
+    };
+    if (width <= 8 * 32 * kRun) return run(32, quantize<T, 32, 8>);
+    return run(kThreads, is_narrow(width) ? quantize<T, kThreads, 2> : quantize<T, kThreads, 8>);
   });
 }
 

@@ -4,8 +4,8 @@
 //
 //   | values | zeros, up to a whole tile | a float32 scale | unused, up to a whole tile |
 //
-// and one block writes it, since the scale depends on every value. Each 16 values come in the order
-// in which a warp's lanes hold their weights: 0 1 8 9, 2 3 10 11, 4 5 12 13, 6 7 14 15.
+// and one block or warp writes it, since the scale depends on every value. Each 16 values come in
+// the order in which a warp's lanes hold their weights: 0 1 8 9, 2 3 10 11, 4 5 12 13, 6 7 14 15.
 #pragma once
 
 #include "common/block.cuh"
@@ -18,13 +18,12 @@ constexpr float kSmallestScale = 0x1p-100f;  // of a token of zeros
 
 DEVICE int padded_width(int width) { return ceil_div(width, kTileSize) * kTileSize; }
 
-// Where the row of this block's token starts.
-DEVICE int64_t row_start(int width) {
-  return int64_t(blockIdx.x) * (padded_width(width) + kTileSize);
+DEVICE int64_t row_start(int token, int width) {
+  return int64_t(token) * (padded_width(width) + kTileSize);
 }
 
-DEVICE float token_scale(const uint8_t* tokens, int width) {
-  return *reinterpret_cast<const float*>(tokens + row_start(width) + padded_width(width));
+DEVICE float token_scale(const uint8_t* tokens, int token, int width) {
+  return *reinterpret_cast<const float*>(tokens + row_start(token, width) + padded_width(width));
 }
 
 template <class T>
@@ -55,12 +54,12 @@ DEVICE uint2 quantize_run(const Run<T>& run, float factor) {
   return {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
 }
 
-// Write this block's token, whose values are `run_at(start)`. A thread keeps kHeld runs in
-// registers, and asks twice for any others. A value that is not finite becomes NaN.
+// Have a block or a warp write a token, whose values are `run_at(start)`. A thread keeps kHeld runs
+// in registers, and asks twice for any others. A value that is not finite becomes NaN.
 template <class T, int kThreads, int kHeld, class Source>
-DEVICE void write_token(uint8_t* tokens, int width, Source run_at) {
+DEVICE void write_token(uint8_t* tokens, int token, int width, Source run_at) {
   constexpr int kStride = kThreads * kRun;
-  const int own = threadIdx.x * kRun;
+  const int own = threadIdx.x % kThreads * kRun;
   const auto run_of = [&](int lap) {
     return lap * kStride + own < width ? run_at(lap * kStride + own) : Run<T>{};
   };
@@ -81,8 +80,8 @@ DEVICE void write_token(uint8_t* tokens, int width, Source run_at) {
 
   const float largest = max_block<kThreads>(fmaxf(float(peaks.x), float(peaks.y)));
   const float scale = fmaxf(largest * (1 / kLargestE4m3), kSmallestScale), factor = 1 / scale;
-  uint8_t* row = tokens + row_start(width);
-  if (threadIdx.x == 0) *reinterpret_cast<float*>(row + padded_width(width)) = scale;
+  uint8_t* row = tokens + row_start(token, width);
+  if (own == 0) *reinterpret_cast<float*>(row + padded_width(width)) = scale;
   const auto write = [&](int lap, const Run<T>& run) {
     const uint2 bytes = quantize_run(run, factor);
     const int at = lap * kStride + own;

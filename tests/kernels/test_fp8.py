@@ -47,7 +47,7 @@ class Cases:
         eps = torch.finfo(backend.dtype).eps
         torch.testing.assert_close(found.float(), weight.dequantize() * 1024, rtol=eps, atol=1e-7)
 
-    @pytest.mark.parametrize("width", [16, 208, 2064, 4104, 16_424])
+    @pytest.mark.parametrize("width", [16, 208, 768, 2048, 2064, 4104, 16_424])
     def test_each_token_has_its_own_scale(self, backend, width):
         sizes = torch.tensor([[1], [300], [1e-3], [0], [1]])
         x = exact.with_outliers(5, width, torch.float32, "cpu") * sizes
