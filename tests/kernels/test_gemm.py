@@ -89,15 +89,16 @@ def test_every_block_shape_on_hopper(cuda, name, split, monkeypatch):
 
 
 @pytest.mark.parametrize("gate", [None, Gate.SILU])
-def test_a_gemm_in_two_launches(cuda, gate, monkeypatch):
+@pytest.mark.parametrize(("n", "token_counts"), [(600, (100, 250, 500)), (1100, (17, 64))])
+def test_a_gemm_in_two_launches(cuda, gate, n, token_counts, monkeypatch):
     """A card of four SMs is left with a thin last wave by a small matrix."""
     if not cuda.context.has_wgmma:
         pytest.skip("needs wgmma")
     monkeypatch.setattr(cuda.context, "tilings", partial(tiling.wgmma_tilings, processors=4))
-    n, k = 600, 2048
+    k = 2048
     weight = exact.random_weight(n, k)
     packed = cuda.pack(weight)
-    for tokens in (100, 250, 500):
+    for tokens in token_counts:
         assert len(cuda.context.tilings(tokens, describe(packed, cuda.dtype))) == 2
         x = exact.with_outliers(tokens, k, cuda.dtype, cuda.device)
         bias = torch.randn(n, device=cuda.device).to(cuda.dtype)

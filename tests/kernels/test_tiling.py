@@ -1,5 +1,6 @@
 """Whatever the sizes, the chosen cut fits the card and the workspace."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -49,6 +50,26 @@ def test_a_thin_last_wave_is_cut_finer():
     first, second = wgmma_tilings(512, Matrix(None, 224, 32, 8704), 132)
     assert (first.tokens, first.end_tile * 2) == (256, 3 * 132)
     assert second.tokens == 128
+
+
+@pytest.mark.parametrize(
+    ("tokens", "channel_tiles", "input_tiles", "launches"),
+    [
+        (1, 32, 112, [(6, 32)]),
+        (1, 28, 148, [(8, 28)]),
+        (1, 12, 70, [(6, 12)]),
+        (1, 128, 24, [(2, 128)]),
+        (1, 128, 16, [(1, 128)]),
+        (32, 224, 32, [(1, 224)]),
+        (16, 296, 28, [(2, 296)]),
+        (32, 296, 28, [(1, 264), (3, 296)]),
+        (64, 448, 64, [(1, 264), (2, 448)]),
+        (64, 512, 40, [(1, 512)]),
+    ],
+)
+def test_a_short_gemm_fills_the_card(tokens, channel_tiles, input_tiles, launches):
+    cuts = wgmma_tilings(tokens, Matrix(None, channel_tiles, input_tiles, 8704), 132)
+    assert [(cut.split, cut.end_tile) for cut in cuts] == launches
 
 
 @given(token_counts, matrices, processor_counts)

@@ -9,12 +9,16 @@ from shard.kernels.cuda.tiles import PLANE_BYTES, TILE, ceil_div
 # The tokens of a block, as csrc/gemm/sm90_gemm.cu compiles them.
 _SHORT_BLOCKS = (8, 16, 32, 64)
 _LONG_BLOCKS = (128, 192, 256)
+# With each split of a short block, the fewest tiles for a block. Clusters of 7 fit badly in a GPC.
+_SHORT_SPLITS = {8: 10, 6: 4, 5: 4, 4: 4, 3: 4, 2: 4}
 _LARGEST_CLUSTER = 8
 _MOST_STAGES = 8
 _SHARED_BYTES = 226 << 10  # what one block can have of a Hopper SM, less its barriers
 _BESIDE_THE_RING = 11 << 10  # for a block's barriers, and the sums that its cluster sends it
 # Clusters of more than two leave some SMs unused, as they cannot straddle two GPCs.
 _SHARE_FOR_CLUSTERS = 0.88
+_SHARE_FOR_SHORT_CLUSTERS = 0.85  # they also start among the blocks of the kernel before
+_TILES_FOR_EVERY_PLACE = 24  # pairs could always fill the card, but gain only with so many inputs
 # A second launch costs a little, and the estimates are rough. So it must promise this much.
 _GAIN_OF_TWO_LAUNCHES = 1.04
 
@@ -67,10 +71,10 @@ def wgmma_cut(tokens: int, matrix: Matrix, processors: int, fp8: bool) -> Cut:
             cuts(tokens, matrix, fp8=fp8),
             key=lambda cut: cut.microseconds(tokens, matrix, processors),
         )
-    # A short kernel starts among the blocks of the one before. With more blocks than one and a half
-    # to an SM, or in larger clusters, some find no place until others of their own have ended.
-    split = min(3 * processors // 2 // matrix.channel_tiles, matrix.input_tiles // 4, 6)
-    return Cut(_short_block(tokens), max(1, split), fp8)
+    # The shortest blocks do not repay a second launch. Halved, they leave less of a thin last wave.
+    halved = tokens <= 16 and 2 * processors < matrix.channel_tiles <= 3 * processors
+    split = _short_split(matrix, 2 * processors, least=2 if halved else 1)
+    return Cut(_short_block(tokens), split, fp8)
 
 
 def wgmma_tilings(
@@ -80,7 +84,12 @@ def wgmma_tilings(
     whole = wgmma_cut(tokens, matrix, processors, fp8)
     best: tuple[Tiling, ...] = (whole.tiling(matrix, processors),)
     if tokens <= _SHORT_BLOCKS[-1]:
-        return best
+        wave = 2 * processors
+        head, rest = _narrowed(matrix, wave), _narrowed(matrix, matrix.channel_tiles - wave)
+        if tokens <= 16 or not 0 < rest.channel_tiles <= 3 * wave // 4:
+            return best
+        second = whole._replace(split=_short_split(rest, processors, least=2))
+        return whole.tiling(head, processors), second.tiling(rest, processors, wave)
     to_beat = whole.microseconds(tokens, matrix, processors) / _GAIN_OF_TWO_LAUNCHES
     for first in (Cut(block_tokens, 1, fp8) for block_tokens in _long_blocks(matrix, fp8)):
         # The first launch takes the channels that fill whole waves, and the rest are cut finer.
@@ -109,6 +118,17 @@ def mma_tiling(tokens: int, matrix: Matrix, processors: int) -> Tiling:
     if rounds == 2 and finer_rounds == 3 and 2 * split <= most:
         split *= 2
     return Tiling(tokens=block_tokens, split=split)
+
+
+def _short_split(matrix: Matrix, places: int, *, least: int) -> int:
+    """The largest split whose blocks all find a place at once, and get enough tiles to repay it."""
+    for split, tiles in _SHORT_SPLITS.items():
+        takes_all = split == 2 and matrix.input_tiles >= _TILES_FOR_EVERY_PLACE
+        usable = places * (1 if takes_all else _SHARE_FOR_SHORT_CLUSTERS)
+        fits = matrix.channel_tiles * split <= usable
+        if (fits or split == least) and matrix.input_tiles >= tiles * split:
+            return split
+    return 1
 
 
 def _narrowed(matrix: Matrix, channel_tiles: int) -> Matrix:
