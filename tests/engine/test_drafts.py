@@ -4,6 +4,7 @@ Two oracles tell the second. A model that drafts for itself must never be wrong.
 what it does when it is given the same tokens afresh.
 """
 
+import operator
 import random
 import re
 from contextlib import closing, contextmanager
@@ -18,12 +19,12 @@ from shard.decoding import Grammar, GrammarKind
 from shard.errors import BudgetError
 from shard.kernels.batch import PADDING_ROW
 from shard.memory import Purpose, Wanted, forecast
-from tests.engine.harness import FOLDER, TEXT, Router, settings_for
+from tests.engine.harness import FOLDER, TEXT, Router, assert_greedy, settings_for
 from tests.engine.test_adapters import ADAPTED, SPEC
-from tests.engine.test_windows import MODELS, ON_GPU
+from tests.engine.test_windows import MODELS, ON_GPU, assert_right
 from tests.models.toys import make_toy
 from tests.support import heads
-from tests.support.checkpoints import CHECKPOINTS
+from tests.support.checkpoints import CHECKPOINTS, LIMITS
 from tests.support.devices import on_each_device
 
 pytestmark = pytest.mark.slow
@@ -116,10 +117,11 @@ def test_a_smaller_model_may_have_other_sizes_and_fewer_positions(tmp_path, voca
         assert 0 < router.metric("draft_tokens_total") <= 3 * 16
 
 
-def test_a_quantized_draft_beside_an_adapter_a_grammar_and_alternatives(routers):
+@on_each_device
+def test_a_quantized_draft_beside_an_adapter_a_grammar_and_alternatives(device, dtype):
     settings = {"draft": ITSELF, "draft_quantize": "int4", "adapter_memory": 2**21}
     digits = {"grammar": Grammar(GrammarKind.REGEX, "[0-9]{40}")}
-    with serving(**settings, overlap=True) as router:
+    with serving(**settings, device=device, dtype=dtype, overlap=device == "cpu") as router:
         router.engine.adapters.load(1, SPEC)
         adapted = router.request(ADAPTED["prompt_ids"], 24, adapter=1)
         guided = router.request(TEXT[:9], 5, sampling=digits)
@@ -127,7 +129,9 @@ def test_a_quantized_draft_beside_an_adapter_a_grammar_and_alternatives(routers)
         router.stream(adapted, guided, ranked)
         assert router.ids(adapted) == ADAPTED["greedy_ids"]
         assert router.finish_of(guided).text.isdigit()
-        router.assert_right(ranked)
+        tolerance = 1e-3 if device == "cpu" else LIMITS[dtype][0]
+        assert len(router.tokens(ranked)) == 24
+        assert_greedy(ranked.prompt, router.tokens(ranked), tolerance)
         assert router.finish_of(ranked).accepted_drafts
 
 
@@ -294,6 +298,47 @@ def test_on_a_gpu(target, tmp_path, kind, adaptive, dtype):
     settings = {"model": target, "draft": draft_of(kind, target, tmp_path), "speculate": 3}
     with serving(**settings, **ON_GPU | {"dtype": dtype}, adaptive_drafts=adaptive) as router:
         assert_close_to_the_cpu(router, target, kind)
+
+
+@on_each_device
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe", "qwen3_5_text"])
+def test_windows_experts_and_states_keep_their_answers_when_preempted(
+    tmp_path, family, device, dtype
+):
+    """A 4-bit copy drafts, and is often right. No draft may have recurrent layers of its own."""
+    sizes = {"max_position_embeddings": 256, "vocab_size": 480}
+    toy = make_toy(tmp_path / "target", family, **sizes, **MODELS.get(family, {}))
+    draft = make_toy(tmp_path / "draft", "llama", **sizes) if family == "qwen3_5_text" else toy
+    model, draft = (str(heads.add_tokenizer(each.folder)) for each in (toy, draft))
+    settings = {"model": model, "draft": draft, "draft_quantize": "int4", "speculate": 3}
+    sampling = {"temperature": 3.0, "raw_logprobs": True}  # any two models share much of the noise
+    with serving(
+        **settings, **CRAMPED | {"overlap": device == "cpu"}, device=device, dtype=dtype
+    ) as router:
+        requests = [
+            router.request(TEXT[n : n + 30], 40, sampling=sampling | {"seed": n}) for n in range(3)
+        ]
+        router.stream(*requests)
+        for request in requests:
+            assert_right(router, toy, request, on_gpu=LIMITS[dtype][0])
+        accepted = router.metric("accepted_draft_tokens_total")
+        assert 0 < accepted < router.metric("draft_tokens_total")
+        assert router.metric("preemptions_total")
+
+
+@on_each_device
+def test_a_seeded_sample_is_the_same_but_for_rounding(device, dtype):
+    def texts(**draft):
+        with serving(device=device, dtype=dtype, **draft) as router:
+            sampled = [router.request(TEXT[:9], 8, sampling=SAMPLED | {"seed": n}) for n in seeds]
+            router.stream(*sampled)
+            assert bool(router.metric("accepted_draft_tokens_total")) == bool(draft)
+            return [tuple(router.ids(each)) for each in sampled]
+
+    seeds = range(20)
+    plain, drafted = texts(), texts(draft=ITSELF, draft_quantize="int4", speculate=3)
+    assert len(set(plain)) > 10
+    assert sum(map(operator.eq, plain, drafted)) >= (20 if device == "cpu" else 17)
 
 
 def test_the_check_for_a_gpu_passes_here(target):
