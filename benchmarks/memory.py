@@ -86,6 +86,7 @@ def _start_planning(case: Settings, budget: int) -> subprocess.Popen[bytes]:
     command += [f"--max-memory={budget}", f"--device={case.device}", f"--kernels={case.kernels}"]
     command += [f"--max-batch-size={case.max_batch_size}", f"--cpu-offload={case.cpu_offload}"]
     command += [f"--activations={case.activations}"]
+    command += [f"--draft={case.draft}"] if case.draft else []
     blind = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     return subprocess.Popen(command, env=blind, stdout=subprocess.PIPE)
 
@@ -135,6 +136,7 @@ def main() -> None:
     parser.add_argument("--max-prefill-tokens", type=int, default=Settings.max_prefill_tokens)
     parser.add_argument("--max-total-tokens", type=int)
     parser.add_argument("--activations", default=Settings.activations)
+    parser.add_argument("--draft")
     parser.add_argument("--cpu-offload", action="store_const", const="auto", default=0)
     parser.add_argument("--device", default="cuda", help="cpu only tries the script out")
     flags = vars(parser.parse_args())
