@@ -30,6 +30,7 @@ from tests.support.shards import local_shard
 def allocations():
     """Yields a list that, afterwards, holds torch's bytes in use after each change."""
     levels = []
+    gc.collect()  # or what an earlier test left would be freed in this one's count
     with profile(
         activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
     ) as profiler:
@@ -144,10 +145,11 @@ def test_memory_is_flat_over_ten_thousand_requests_that_end_badly():
 
     with router_with(max_batch_size=16) as router:
         blocks = []
-        for cycles in (range(20), range(20, 220)):
+        for cycles in (range(20), range(20, 220), range(220, 420)):
             for index in cycles:
                 cycle(router, index)
             gc.collect()
             blocks.append(sys.getallocatedblocks())
         router.assert_nothing_held()
-    assert blocks[1] - blocks[0] < 1000  # one object left by each request would make it 10,000
+    # One object left by each request would add 10,000 in both rounds. A cache fills only once.
+    assert min(blocks[1] - blocks[0], blocks[2] - blocks[1]) < 1000
