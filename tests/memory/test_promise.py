@@ -4,6 +4,7 @@ import asyncio
 import gc
 import re
 import sys
+import weakref
 from contextlib import aclosing, contextmanager
 from itertools import accumulate
 
@@ -16,6 +17,7 @@ from router_client import Limits, ShardClient
 from shard.config import Settings, parse_size
 from shard.decoding import SamplingOptions
 from shard.errors import BudgetError
+from shard.kernels.batch import KVCache
 from shard.memory import Purpose, Wanted, slabs
 from shard.rpc.batches import UnknownBatchError
 from shard.runner import Allocate, Chunk, NewRequest, Step, load_runner
@@ -120,6 +122,22 @@ def test_a_refusal_names_a_budget_with_which_the_model_then_serves():
         router.assert_right(request)
     with pytest.raises(BudgetError):
         Router(max_memory=advised - MIB, max_total_tokens=1000)
+
+
+def test_a_second_warmup_frees_the_first_pool_before_it_takes_another(monkeypatch):
+    def make_pool(*arguments):
+        assert all(pool() is None for pool in pools)
+        cache = KVCache(*arguments)
+        pools.append(weakref.ref(cache.storage))
+        return cache
+
+    pools = []
+    monkeypatch.setattr("shard.runner.stepper.KVCache", make_pool)
+    with router_with(max_batch_size=2, step_tokens=32, overlap=True) as router:
+        router.warmup(32, None, 100)
+        router.stream(router.request(TEXT[:9]))
+        router.warmup(32, None, 200)
+    assert len(pools) == 2
 
 
 def test_another_error_in_warmup_keeps_its_cause(monkeypatch):
