@@ -147,11 +147,11 @@ class Router:
         assert value is not None, f"there is no metric {name} with {labels}"
         return value
 
-    def assert_right(self, request):
+    def assert_right(self, request, tolerance=1e-3):
         """The request got all its tokens, each the one that transformers finds likeliest."""
         assert self.finish_of(request).fault is None
         assert len(self.tokens(request)) == request.stopping.max_new_tokens
-        assert_greedy(request.prompt[-request.truncate :], self.tokens(request))
+        assert_greedy(request.prompt[-request.truncate :], self.tokens(request), tolerance)
 
     def assert_nothing_held(self):
         assert self.metric("running_requests") == 0

@@ -19,7 +19,7 @@ from shard.decoding import Grammar, GrammarKind
 from shard.errors import BudgetError
 from shard.kernels.batch import PADDING_ROW
 from shard.memory import Purpose, Wanted, forecast
-from tests.engine.harness import FOLDER, TEXT, Router, assert_greedy, settings_for
+from tests.engine.harness import FOLDER, TEXT, Router, settings_for
 from tests.engine.test_adapters import ADAPTED, SPEC
 from tests.engine.test_windows import MODELS, ON_GPU, assert_right
 from tests.models.toys import make_toy
@@ -129,9 +129,7 @@ def test_a_quantized_draft_beside_an_adapter_a_grammar_and_alternatives(device, 
         router.stream(adapted, guided, ranked)
         assert router.ids(adapted) == ADAPTED["greedy_ids"]
         assert router.finish_of(guided).text.isdigit()
-        tolerance = 1e-3 if device == "cpu" else LIMITS[dtype][0]
-        assert len(router.tokens(ranked)) == 24
-        assert_greedy(ranked.prompt, router.tokens(ranked), tolerance)
+        router.assert_right(ranked, 1e-3 if device == "cpu" else LIMITS[dtype][0])
         assert router.finish_of(ranked).accepted_drafts
 
 

@@ -163,11 +163,11 @@ def test_memory_is_flat_over_ten_thousand_requests_that_end_badly():
 
     with router_with(max_batch_size=16) as router:
         blocks = []
-        for cycles in (range(20), range(20, 220), range(220, 420)):
+        for cycles in (range(20), range(20, 220)):
             for index in cycles:
                 cycle(router, index)
+            sys._clear_type_cache()  # it keeps up to 4096 attribute names alive
             gc.collect()
             blocks.append(sys.getallocatedblocks())
         router.assert_nothing_held()
-    # One object left by each request would add 10,000 in both rounds. A cache fills only once.
-    assert min(blocks[1] - blocks[0], blocks[2] - blocks[1]) < 1000
+    assert blocks[1] - blocks[0] < 1000  # one object left by each request would make it 10,000
