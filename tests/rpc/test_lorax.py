@@ -11,6 +11,7 @@ from nibble_proto import tgi_pb2
 from shard.config import PreloadedAdapter
 from shard.kernels.reference import TorchBackend
 from tests.support.checkpoints import CHECKPOINTS, assert_logprobs_close, expected_cases
+from tests.support.devices import on_each_device
 from tests.support.routers import BLOCK, PROBE_ID, LoraxRouter, TgiRouter, error_of
 from tests.support.shards import local_shard
 
@@ -135,14 +136,7 @@ def test_the_base_model_goes_through_the_adapter_calls(lorax, cases):
     check(lorax.run(lorax.request(cases[0])), cases[:1])
 
 
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [
-        ("cpu", "float32"),
-        pytest.param("cuda", "float16", marks=pytest.mark.gpu),
-        pytest.param("cuda", "bfloat16", marks=pytest.mark.gpu),
-    ],
-)
+@on_each_device
 def test_an_adapter_shares_a_batch_with_the_base_and_survives_a_reload(cases, device, dtype):
     with (
         local_shard(adapter_memory=BUDGET, device=device, dtype=dtype) as shard,
