@@ -21,6 +21,7 @@ _SHARE_FOR_SHORT_CLUSTERS = 0.85  # they also start among the blocks of the kern
 _TILES_FOR_EVERY_PLACE = 24  # pairs could always fill the card, but gain only with so many inputs
 # A second launch costs a little, and the estimates are rough. So it must promise this much.
 _GAIN_OF_TWO_LAUNCHES = 1.04
+_LONGEST_IN_ONE_LAUNCH = 16  # tokens: such blocks never repay one, and are halved instead
 
 
 class Cut(NamedTuple):
@@ -71,8 +72,8 @@ def wgmma_cut(tokens: int, matrix: Matrix, processors: int, fp8: bool) -> Cut:
             cuts(tokens, matrix, fp8=fp8),
             key=lambda cut: cut.microseconds(tokens, matrix, processors),
         )
-    # The shortest blocks do not repay a second launch. Halved, they leave less of a thin last wave.
-    halved = tokens <= 16 and 2 * processors < matrix.channel_tiles <= 3 * processors
+    thin_second_wave = 2 * processors < matrix.channel_tiles <= 3 * processors
+    halved = thin_second_wave and tokens <= _LONGEST_IN_ONE_LAUNCH
     split = _short_split(matrix, 2 * processors, least=2 if halved else 1)
     return Cut(_short_block(tokens), split, fp8)
 
@@ -82,14 +83,9 @@ def wgmma_tilings(
 ) -> tuple[Tiling, ...]:
     """One launch, or two if its last wave of blocks would leave many SMs idle."""
     whole = wgmma_cut(tokens, matrix, processors, fp8)
-    best: tuple[Tiling, ...] = (whole.tiling(matrix, processors),)
     if tokens <= _SHORT_BLOCKS[-1]:
-        wave = 2 * processors
-        head, rest = _narrowed(matrix, wave), _narrowed(matrix, matrix.channel_tiles - wave)
-        if tokens <= 16 or not 0 < rest.channel_tiles <= 3 * wave // 4:
-            return best
-        second = whole._replace(split=_short_split(rest, processors, least=2))
-        return whole.tiling(head, processors), second.tiling(rest, processors, wave)
+        return _short_tilings(whole, matrix, processors)
+    best: tuple[Tiling, ...] = (whole.tiling(matrix, processors),)
     to_beat = whole.microseconds(tokens, matrix, processors) / _GAIN_OF_TWO_LAUNCHES
     for first in (Cut(block_tokens, 1, fp8) for block_tokens in _long_blocks(matrix, fp8)):
         # The first launch takes the channels that fill whole waves, and the rest are cut finer.
@@ -118,6 +114,17 @@ def mma_tiling(tokens: int, matrix: Matrix, processors: int) -> Tiling:
     if rounds == 2 and finer_rounds == 3 and 2 * split <= most:
         split *= 2
     return Tiling(tokens=block_tokens, split=split)
+
+
+def _short_tilings(whole: Cut, matrix: Matrix, processors: int) -> tuple[Tiling, ...]:
+    """Two short blocks share an SM. A thin second wave gets a launch of its own, and a split."""
+    wave = 2 * processors
+    left_over = matrix.channel_tiles - wave
+    if whole.tokens <= _LONGEST_IN_ONE_LAUNCH or not 0 < left_over <= 3 * wave // 4:
+        return (whole.tiling(matrix, processors),)
+    head, rest = _narrowed(matrix, wave), _narrowed(matrix, left_over)
+    second = whole._replace(split=_short_split(rest, processors, least=2))
+    return whole.tiling(head, processors), second.tiling(rest, processors, wave)
 
 
 def _short_split(matrix: Matrix, places: int, *, least: int) -> int:
